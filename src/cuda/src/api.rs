@@ -1,0 +1,172 @@
+//! Wrappers that return values, and pair the calls that belong together.
+
+use crate::{
+    Access, Address, AllocationProp, CallError, CheckpointArgs, Context, Device, DeviceAttribute,
+    Driver, MemHandle, MemoryType, PointerAttribute, ProcessState, Span, Stream,
+};
+use std::{ffi::CStr, time::Duration};
+
+type Result<T> = std::result::Result<T, CallError>;
+
+/// Runs a call that has one output parameter, and returns the output.
+pub(crate) fn output<T: Default>(call: impl FnOnce(&mut T) -> Result<()>) -> Result<T> {
+    let mut value = T::default();
+    call(&mut value).map(|()| value)
+}
+
+fn own_pid() -> i32 {
+    std::process::id().cast_signed()
+}
+
+/// Devices and contexts.
+impl Driver {
+    /// The visible devices.
+    pub fn devices(&self) -> Result<impl Iterator<Item = Device>> {
+        Ok((0..output(|count| self.cuDeviceGetCount(count))?).map(Device))
+    }
+
+    /// One of a device's attributes.
+    pub fn attribute(&self, device: Device, attribute: DeviceAttribute) -> Result<i32> {
+        output(|value| self.cuDeviceGetAttribute(value, attribute, device))
+    }
+
+    /// A device's PCI address, as sysfs spells it.
+    pub fn pci_address(&self, device: Device) -> Result<String> {
+        let mut text = [0; 32];
+        // SAFETY: the driver writes at most 31 bytes.
+        unsafe { self.cuDeviceGetPCIBusId(text.as_mut_ptr(), 31, device) }?;
+        Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().to_lowercase())
+    }
+
+    /// The calling thread's context and its device.
+    pub fn current(&self) -> Result<(Context, Device)> {
+        let device = output(|device| self.cuCtxGetDevice(device))?;
+        Ok((output(|context| self.cuCtxGetCurrent(context))?, device))
+    }
+
+    /// Retains a device's primary context, creating it if need be.
+    pub fn retain_primary(&self, device: Device) -> Result<Context> {
+        output(|context| self.cuDevicePrimaryCtxRetain(context, device))
+    }
+
+    /// Whether a device's primary context exists.
+    pub fn primary_is_active(&self, device: Device) -> Result<bool> {
+        Ok(output(|active| self.cuDevicePrimaryCtxGetState(device, &mut 0, active))? != 0)
+    }
+
+    /// A device's primary context, if it exists. It is not retained.
+    pub fn active_primary(&self, device: Device) -> Result<Option<Context>> {
+        if !self.primary_is_active(device)? {
+            return Ok(None);
+        }
+        let context = self.retain_primary(device)?;
+        self.cuDevicePrimaryCtxRelease_v2(device)?;
+        Ok(Some(context))
+    }
+
+    /// Runs `work` with `context` current, and puts the thread's own context back.
+    pub fn in_context<T, E: From<CallError>>(
+        &self,
+        context: Context,
+        work: impl FnOnce() -> std::result::Result<T, E>,
+    ) -> std::result::Result<T, E> {
+        self.cuCtxPushCurrent_v2(context)?;
+        let result = work();
+        let popped = self.cuCtxPopCurrent_v2(&mut Context::default());
+        result.and_then(|value| Ok(popped.map(|()| value)?))
+    }
+
+    /// Waits for all of a context's work. This ruins any capture that is open in it.
+    pub fn synchronize(&self, context: Context) -> Result<()> {
+        self.in_context(context, || self.cuCtxSynchronize())
+    }
+
+    /// Whether a capture, valid or invalidated, is open on `stream`.
+    pub fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        Ok(output(|status| self.cuStreamIsCapturing(stream, status))? != 0)
+    }
+}
+
+/// Memory.
+impl Driver {
+    /// Allocates the driver's own kind of device memory.
+    pub fn allocate(&self, size: usize) -> Result<Address> {
+        output(|address| self.cuMemAlloc_v2(address, size))
+    }
+
+    /// The unit in which such memory is created and mapped.
+    pub fn granularity(&self, prop: &AllocationProp) -> Result<usize> {
+        output(|size| self.cuMemGetAllocationGranularity(size, prop, 0))
+    }
+
+    /// Reserves addresses, with nothing behind them.
+    pub fn reserve(&self, len: usize) -> Result<Span> {
+        let address = output(|address| self.cuMemAddressReserve(address, len, 0, 0, 0))?;
+        Ok(Span { address, len })
+    }
+
+    /// Creates physical memory.
+    pub fn create(&self, size: usize, prop: &AllocationProp) -> Result<MemHandle> {
+        output(|handle| self.cuMemCreate(handle, size, prop, 0))
+    }
+
+    /// Changes who may touch a mapped range.
+    pub fn set_access(&self, span: Span, access: &[Access]) -> Result<()> {
+        // SAFETY: the pointer and count describe a slice, which the driver only reads.
+        unsafe { self.cuMemSetAccess(span.address, span.len, access.as_ptr(), access.len()) }
+    }
+
+    /// Whether `address` is device memory. Plain host memory is unknown to the driver.
+    pub fn is_device_memory(&self, address: Address) -> bool {
+        let mut kind = MemoryType::default();
+        let value = (&raw mut kind).cast();
+        // SAFETY: this attribute is a `CUmemorytype`.
+        let known =
+            unsafe { self.cuPointerGetAttribute(value, PointerAttribute::MEMORY_TYPE, address) };
+        known.is_ok() && kind == MemoryType::DEVICE
+    }
+
+    /// A plain copy to the device.
+    pub fn write(&self, to: Address, from: &[u8]) -> Result<()> {
+        // SAFETY: the driver has read the slice when the call returns.
+        unsafe { self.cuMemcpyHtoD_v2(to, from.as_ptr(), from.len()) }
+    }
+
+    /// A plain copy from the device.
+    pub fn read(&self, to: &mut [u8], from: Address) -> Result<()> {
+        // SAFETY: the driver has filled the slice when the call returns.
+        unsafe { self.cuMemcpyDtoH_v2(to.as_mut_ptr(), from, to.len()) }
+    }
+}
+
+/// The driver's checkpoint of the calling process.
+impl Driver {
+    /// The driver's view of this process.
+    pub fn process_state(&self) -> Result<ProcessState> {
+        output(|state| self.cuCheckpointProcessGetState(own_pid(), state))
+    }
+
+    /// Blocks further driver calls.
+    pub fn lock_process(&self, timeout: Duration) -> Result<()> {
+        let mut args = CheckpointArgs::default();
+        args.0[0] = timeout.as_millis().clamp(1, u32::MAX.into()) as u32;
+        self.cuCheckpointProcessLock(own_pid(), &args)
+    }
+
+    /// Moves the contexts to host memory and lets go of the GPUs.
+    pub fn checkpoint_process(&self) -> Result<()> {
+        // SAFETY: the default arguments hold no pointers.
+        unsafe { self.cuCheckpointProcessCheckpoint(own_pid(), &CheckpointArgs::default()) }
+    }
+
+    /// Undoes [`Self::checkpoint_process`].
+    pub fn restore_process(&self) -> Result<()> {
+        // SAFETY: the default arguments hold no pointers.
+        unsafe { self.cuCheckpointProcessRestore(own_pid(), &CheckpointArgs::default()) }
+    }
+
+    /// Undoes [`Self::lock_process`].
+    pub fn unlock_process(&self) -> Result<()> {
+        self.cuCheckpointProcessUnlock(own_pid(), &CheckpointArgs::default())
+    }
+}

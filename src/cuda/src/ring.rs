@@ -1,0 +1,133 @@
+//! Pinned staging memory and the streams that copy through it.
+//!
+//! The types keep a slot out of Rust's reach while the GPU may touch it. Dropping a lane waits for
+//! its copies, so lanes must not be leaked.
+
+use crate::{CallError, Driver, Event, Span, Stream, api::output};
+
+/// While the CPU works on one slot of a lane, the GPU works on the other.
+pub const SLOTS_PER_LANE: usize = 2;
+
+const STREAM_NON_BLOCKING: u32 = 1;
+const EVENT_DISABLE_TIMING: u32 = 2;
+
+/// Host memory that is pinned in the current context until the ring is dropped.
+pub struct Ring<'a> {
+    driver: &'a Driver,
+    memory: &'a mut [u8],
+}
+
+impl<'a> Ring<'a> {
+    /// Pins `memory`.
+    pub fn pin(driver: &'a Driver, memory: &'a mut [u8]) -> Result<Self, CallError> {
+        // SAFETY: the memory stays borrowed until `drop` unpins it.
+        unsafe { driver.cuMemHostRegister_v2(memory.as_mut_ptr(), memory.len(), 0) }?;
+        Ok(Self { driver, memory })
+    }
+
+    /// Cuts the ring into the memory for each lane.
+    pub fn split(&mut self, slot_size: usize) -> impl Iterator<Item = &mut [u8]> {
+        self.memory.chunks_exact_mut(slot_size * SLOTS_PER_LANE)
+    }
+}
+
+impl Drop for Ring<'_> {
+    fn drop(&mut self) {
+        // SAFETY: this is the pointer that was pinned, and every lane's borrow has ended.
+        let _ = unsafe { self.driver.cuMemHostUnregister(self.memory.as_mut_ptr()) };
+    }
+}
+
+struct Slot<'a> {
+    memory: &'a mut [u8],
+    copied: Event,
+}
+
+/// One stream in the current context, with slots that it uses in turn.
+pub struct Lane<'a> {
+    driver: &'a Driver,
+    stream: Stream,
+    slots: Vec<Slot<'a>>,
+    turn: usize,
+    /// Set when a copy was queued that no event covers.
+    failure: Option<CallError>,
+}
+
+impl<'a> Lane<'a> {
+    /// Makes a lane over one part of a [`Ring`].
+    pub fn new(driver: &'a Driver, memory: &'a mut [u8]) -> Result<Self, CallError> {
+        let stream = output(|stream| driver.cuStreamCreate(stream, STREAM_NON_BLOCKING))?;
+        let mut lane = Self { driver, stream, slots: Vec::new(), turn: 0, failure: None };
+        for memory in memory.chunks_exact_mut(memory.len() / SLOTS_PER_LANE) {
+            let copied = output(|event| driver.cuEventCreate(event, EVENT_DISABLE_TIMING))?;
+            lane.slots.push(Slot { memory, copied });
+        }
+        Ok(lane)
+    }
+
+    /// Waits for the last copy through the slot whose turn it is, and lends the slot.
+    pub fn slot(&mut self) -> Result<&mut [u8], CallError> {
+        self.failure.map_or(Ok(()), Err)?;
+        let slot = &mut self.slots[self.turn];
+        self.driver.cuEventSynchronize(slot.copied)?;
+        Ok(slot.memory)
+    }
+
+    /// Passes the turn to the next slot without a copy.
+    pub fn skip(&mut self) {
+        self.turn = (self.turn + 1) % SLOTS_PER_LANE;
+    }
+
+    /// Starts to scatter the slot over `spans`, and passes the turn on.
+    pub fn upload(&mut self, spans: &[Span]) -> Result<(), CallError> {
+        let (driver, stream) = (self.driver, self.stream);
+        // SAFETY: the slot is not lent again, nor dropped, before the copy has ended.
+        self.start(spans, |host, span| unsafe {
+            driver.cuMemcpyHtoDAsync_v2(span.address, host.as_ptr(), host.len(), stream)
+        })
+    }
+
+    /// Starts to gather `spans` into the slot, and passes the turn on.
+    pub fn download(&mut self, spans: &[Span]) -> Result<(), CallError> {
+        let (driver, stream) = (self.driver, self.stream);
+        // SAFETY: the slot is not lent again, nor dropped, before the copy has ended.
+        self.start(spans, |host, span| unsafe {
+            driver.cuMemcpyDtoHAsync_v2(host.as_mut_ptr(), span.address, host.len(), stream)
+        })
+    }
+
+    /// Waits for every copy.
+    pub fn finish(&mut self) -> Result<(), CallError> {
+        self.driver.cuStreamSynchronize(self.stream)
+    }
+
+    fn start(
+        &mut self,
+        spans: &[Span],
+        copy: impl Fn(&mut [u8], Span) -> Result<(), CallError>,
+    ) -> Result<(), CallError> {
+        let slot = &mut self.slots[self.turn];
+        let mut offset = 0;
+        let queued = spans
+            .iter()
+            .try_for_each(|&span| {
+                offset += span.len;
+                copy(&mut slot.memory[offset - span.len..offset], span)
+            })
+            .and_then(|()| self.driver.cuEventRecord(slot.copied, self.stream));
+        self.failure = self.failure.or(queued.err());
+        self.skip();
+        queued
+    }
+}
+
+impl Drop for Lane<'_> {
+    fn drop(&mut self) {
+        // The wait fails only in a dead context, which copies nothing more.
+        let _ = self.finish();
+        for slot in &self.slots {
+            let _ = self.driver.cuEventDestroy_v2(slot.copied);
+        }
+        let _ = self.driver.cuStreamDestroy_v2(self.stream);
+    }
+}

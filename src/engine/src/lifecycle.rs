@@ -1,0 +1,278 @@
+//! The state machine. A command walks a ladder of stages, and a failed one walks back.
+//!
+//! ```text
+//!           drain         copy_out        unmap          driver_lock             driver_checkpoint
+//! Running <-------> Locked ------> Saved ------> Released <-------> DriverLocked <-------> Checkpointed
+//!           open      ^              |              |    driver_unlock           driver_restore
+//!                     +--------------+--------------+
+//!                                 copy_in
+//! ```
+
+use crate::{
+    Cause, Config, Error, Gate, Memory, Outcome, Phase, Report, Snapshot, State, placement,
+    progress::Progress,
+    quiesce::{Closed, quiesce},
+    stash::Stash,
+};
+use parking_lot::Mutex;
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
+
+/// What a controller can ask for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    /// Leave the GPU, from any state.
+    Suspend {
+        /// Release the memory, but skip the driver's checkpoint.
+        keep_context: bool,
+    },
+    /// Run again, from any state.
+    Resume,
+    /// The driver's API: from running to locked.
+    Lock,
+    /// The driver's API: from locked to suspended.
+    Checkpoint,
+    /// The driver's API: from suspended to locked.
+    Restore,
+    /// The driver's API: from locked to running.
+    Unlock,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    #[default]
+    Running,
+    /// The application is at rest. The device holds the memory.
+    Locked,
+    /// The image holds the memory. Any part of it may be mapped, with any contents.
+    Saved,
+    /// None of it is mapped.
+    Released,
+    DriverLocked,
+    Checkpointed,
+}
+
+impl Stage {
+    fn state(self) -> State {
+        match self {
+            Self::Running => State::Running,
+            Self::Locked => State::Locked,
+            _ => State::Suspended,
+        }
+    }
+
+    /// The step that leads towards `target`, and the stage that it reaches.
+    fn step_towards(self, target: Self) -> Option<(Phase, Self)> {
+        Some(match (self, target > self) {
+            _ if self == target => return None,
+            (Self::Running, _) => (Phase::Drain, Self::Locked),
+            (Self::Locked, true) => (Phase::CopyOut, Self::Saved),
+            (Self::Saved, true) => (Phase::Unmap, Self::Released),
+            (Self::Released, true) => (Phase::DriverLock, Self::DriverLocked),
+            (Self::DriverLocked, true) => (Phase::DriverCheckpoint, Self::Checkpointed),
+            (Self::Checkpointed, _) => (Phase::DriverRestore, Self::DriverLocked),
+            (Self::DriverLocked, false) => (Phase::DriverUnlock, Self::Released),
+            (Self::Saved | Self::Released, false) => (Phase::CopyIn, Self::Locked),
+            (Self::Locked, false) => (Phase::Open, Self::Running),
+        })
+    }
+
+    /// Where `command` leads from here, if it applies.
+    fn target(self, command: Command) -> Option<Self> {
+        match (command, self.state()) {
+            (Command::Suspend { keep_context: true }, _) => Some(self.max(Self::Released)),
+            (Command::Suspend { .. }, _) | (Command::Checkpoint, State::Locked) => {
+                Some(Self::Checkpointed)
+            }
+            (Command::Resume, _) | (Command::Unlock, State::Locked) => Some(Self::Running),
+            (Command::Lock, State::Running) | (Command::Restore, State::Suspended) => {
+                Some(Self::Locked)
+            }
+            _ => None,
+        }
+    }
+}
+
+/// What changes as the ladder is walked.
+#[derive(Default)]
+struct Machine {
+    stage: Stage,
+    closed: Option<Closed>,
+    stash: Stash,
+}
+
+/// Suspends and resumes the process.
+pub struct Lifecycle {
+    memory: &'static Memory,
+    gate: &'static dyn Gate,
+    config: Config,
+    machine: Mutex<Machine>,
+    progress: Progress,
+}
+
+impl Lifecycle {
+    /// Starts out running.
+    pub fn new(memory: &'static Memory, gate: &'static dyn Gate, config: Config) -> Self {
+        Self { memory, gate, config, machine: Mutex::default(), progress: Progress::default() }
+    }
+
+    /// What is going on. It does not wait for a command.
+    pub fn snapshot(&self) -> Snapshot {
+        self.progress.read()
+    }
+
+    /// Carries out a command, after any that is under way. `timeout` overrides the configured one.
+    ///
+    /// This changes the calling thread's affinity, so the thread must be gpuckpt's own.
+    pub fn run(&self, command: Command, timeout: Option<Duration>) -> Result<Snapshot, Error> {
+        let machine = &mut *self.machine.lock();
+        let _span = tracing::info_span!("command", ?command).entered();
+        let origin = machine.stage;
+        let refuse = |cause| Error {
+            phase: Phase::Check,
+            cause,
+            outcome: Outcome::Unharmed(origin.state()),
+        };
+        let target = origin.target(command).ok_or_else(|| refuse(Cause::WrongState))?;
+        let result = if target == Stage::Checkpointed && !self.memory.driver.can_checkpoint() {
+            Err(refuse(Cause::OldDriver))
+        } else {
+            self.travel(machine, target, timeout.unwrap_or(self.config.timeout))
+        };
+        if machine.stage <= Stage::Locked && machine.stash.in_use() {
+            machine.stash.finish(self.config.keep_image);
+        }
+        self.progress.update(|now| {
+            now.state = machine.stage.state();
+            now.phase = None;
+            now.checkpointed = machine.stage == Stage::Checkpointed;
+            now.image_bytes = machine.stash.image_bytes();
+            now.last_error = result.as_ref().err().map(Error::to_string);
+            match (&result, origin > Stage::Locked, target > Stage::Locked) {
+                (Ok(report), false, true) => now.last_suspend = Some(report.clone()),
+                (Ok(report), true, false) => {
+                    now.last_resume = Some(report.clone());
+                    now.cycles += 1;
+                }
+                _ => {}
+            }
+        });
+        result.map(|_| self.snapshot())
+    }
+
+    /// Goes to `target`, or back to where it started.
+    fn travel(
+        &self,
+        machine: &mut Machine,
+        target: Stage,
+        timeout: Duration,
+    ) -> Result<Report, Error> {
+        let origin = machine.stage;
+        if target != origin {
+            placement::use_all_cores_of_the_process();
+            let state = if target > origin { State::Suspending } else { State::Resuming };
+            self.progress.update(|now| now.state = state);
+        }
+        self.walk(machine, target, timeout).map_err(|(phase, cause)| {
+            // `Saved` is no stage to return to: the way there from further on is `copy_in`.
+            let back = if origin == Stage::Saved { machine.stage } else { origin };
+            let undo = self.walk(machine, back, timeout).err();
+            if let Some((phase, cause)) = &undo {
+                tracing::error!("while undoing, {phase} failed too: {cause}");
+            }
+            let failed = [Some(phase), undo.map(|(phase, _)| phase)];
+            let outcome = if failed.contains(&Some(Phase::DriverRestore)) {
+                Outcome::Harmed
+            } else {
+                Outcome::Unharmed(machine.stage.state())
+            };
+            Error { phase, cause, outcome }
+        })
+    }
+
+    fn walk(
+        &self,
+        machine: &mut Machine,
+        target: Stage,
+        timeout: Duration,
+    ) -> Result<Report, (Phase, Cause)> {
+        let mut phases = Vec::new();
+        while let Some((phase, next)) = machine.stage.step_towards(target) {
+            let _span = tracing::info_span!("phase", name = phase.name()).entered();
+            self.progress.update(|now| now.phase = Some(phase));
+            let start = Instant::now();
+            catch_unwind(AssertUnwindSafe(|| self.step(machine, phase, timeout)))
+                .unwrap_or(Err(Cause::Panic))
+                .map_err(|cause| (phase, cause))?;
+            machine.stage = next;
+            phases.push((phase, start.elapsed()));
+        }
+        Ok(Report { bytes: machine.stash.image_bytes(), streams: machine.stash.streams(), phases })
+    }
+
+    fn step(&self, machine: &mut Machine, phase: Phase, timeout: Duration) -> Result<(), Cause> {
+        let (memory, driver, copied) =
+            (self.memory, self.memory.driver, &self.progress.copied_bytes);
+        match phase {
+            Phase::Check => {}
+            Phase::Drain => machine.closed = Some(quiesce(memory, self.gate, timeout)?),
+            Phase::CopyOut => {
+                copied.store(0, Relaxed);
+                machine.stash.save(memory, &self.config, copied)?;
+            }
+            Phase::Unmap => machine.stash.unmap(memory)?,
+            Phase::DriverLock => driver.lock_process(timeout)?,
+            Phase::DriverCheckpoint => driver.checkpoint_process()?,
+            Phase::DriverRestore => driver.restore_process()?,
+            Phase::DriverUnlock => driver.unlock_process()?,
+            Phase::CopyIn => {
+                copied.store(0, Relaxed);
+                machine.stage = Stage::Saved;
+                machine.stash.restore(memory, copied)?;
+            }
+            Phase::Open => machine.closed = None,
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Phase::*, *};
+
+    fn path(mut stage: Stage, command: Command) -> Option<Vec<Phase>> {
+        let target = stage.target(command)?;
+        let step = || {
+            let (phase, next) = stage.step_towards(target)?;
+            stage = next;
+            Some(phase)
+        };
+        Some(std::iter::from_fn(step).collect())
+    }
+
+    const SUSPEND: Command = Command::Suspend { keep_context: false };
+    const KEEP_CONTEXT: Command = Command::Suspend { keep_context: true };
+
+    #[test]
+    fn a_cycle_takes_each_step_in_order() {
+        let (out, back) =
+            (path(Stage::Running, SUSPEND), path(Stage::Checkpointed, Command::Resume));
+        assert_eq!(out.unwrap(), [Drain, CopyOut, Unmap, DriverLock, DriverCheckpoint]);
+        assert_eq!(back.unwrap(), [DriverRestore, DriverUnlock, CopyIn, Open]);
+    }
+
+    #[test]
+    fn a_second_suspend_only_ever_goes_further() {
+        assert_eq!(path(Stage::Released, SUSPEND).unwrap(), [DriverLock, DriverCheckpoint]);
+        assert_eq!(path(Stage::Checkpointed, KEEP_CONTEXT).unwrap(), []);
+    }
+
+    #[test]
+    fn a_half_restored_device_is_never_saved_over_the_image() {
+        assert_eq!(path(Stage::Saved, KEEP_CONTEXT).unwrap(), [Unmap]);
+        assert_eq!(path(Stage::Saved, Command::Unlock), None);
+    }
+}

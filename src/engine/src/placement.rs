@@ -1,0 +1,63 @@
+//! Which cores and which NUMA node the copies use.
+
+use gpuckpt_cuda::{Device, Driver};
+use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
+use std::fs;
+
+/// More streams than this gain nothing on a PCIe 5 link.
+const MAX_STREAMS: usize = 12;
+
+/// Lets the calling thread run wherever any thread of the process may.
+///
+/// A thread inherits its creator's affinity, and OpenMP often binds the main thread to one core.
+pub(crate) fn use_all_cores_of_the_process() {
+    let mut cores = CpuSet::new();
+    for task in fs::read_dir("/proc/self/task").into_iter().flatten().flatten() {
+        let id = task.file_name().to_str().and_then(|id| Pid::from_raw(id.parse().ok()?));
+        if let Ok(allowed) = sched_getaffinity(id) {
+            (0..CpuSet::MAX_CPU)
+                .filter(|&core| allowed.is_set(core))
+                .for_each(|core| cores.set(core));
+        }
+    }
+    let _ = sched_setaffinity(None, &cores);
+}
+
+/// The streams for each of `devices` GPUs, within the thread's affinity and the cgroup's quota.
+pub(crate) fn default_streams(devices: usize) -> usize {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    (cores / devices.max(1)).clamp(1, MAX_STREAMS)
+}
+
+/// The NUMA node that a GPU hangs on, where the machine has several.
+pub(crate) fn node_of(driver: &Driver, device: Device) -> Option<usize> {
+    let path = format!("/sys/bus/pci/devices/{}/numa_node", driver.pci_address(device).ok()?);
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+/// The calling thread's cores on `node`, if there are enough for `threads` threads.
+pub(crate) fn cores_on(node: usize, threads: usize) -> Option<CpuSet> {
+    let list = fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist")).ok()?;
+    let allowed = sched_getaffinity(None).ok()?;
+    let mut cores = CpuSet::new();
+    let usable = |core: &usize| *core < CpuSet::MAX_CPU && allowed.is_set(*core);
+    parse_list(&list).filter(usable).for_each(|core| cores.set(core));
+    (cores.count() as usize >= threads).then_some(cores)
+}
+
+fn parse_list(list: &str) -> impl Iterator<Item = usize> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        Some(first.parse().ok()?..=last.parse().ok()?)
+    };
+    list.trim().split(',').filter_map(range).flatten()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn core_lists_are_read_as_sysfs_writes_them() {
+        assert!(super::parse_list("0-2,8,10-11\n").eq([0, 1, 2, 8, 10, 11]));
+        assert_eq!(super::parse_list("\n").count(), 0);
+    }
+}

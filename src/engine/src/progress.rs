@@ -1,0 +1,122 @@
+//! What the lifecycle is doing, readable at any time without waiting for it.
+
+use parking_lot::Mutex;
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+/// A process's state as users see it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum State {
+    /// The gate is open.
+    #[default]
+    Running,
+    /// On the way out.
+    Suspending,
+    /// The gate is closed, and the memory is on the GPU.
+    Locked,
+    /// The memory is on the host.
+    Suspended,
+    /// On the way back.
+    Resuming,
+}
+
+/// One step of a command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// Refusals, before anything is touched.
+    Check,
+    /// Close the gate and wait for the GPU.
+    Drain,
+    /// Copy device memory to the image.
+    CopyOut,
+    /// Release device memory, keeping its addresses.
+    Unmap,
+    /// `cuCheckpointProcessLock`.
+    DriverLock,
+    /// `cuCheckpointProcessCheckpoint`.
+    DriverCheckpoint,
+    /// `cuCheckpointProcessRestore`.
+    DriverRestore,
+    /// `cuCheckpointProcessUnlock`.
+    DriverUnlock,
+    /// Map device memory and fill it from the image.
+    CopyIn,
+    /// Open the gate.
+    Open,
+}
+
+impl Phase {
+    /// The name in reports and logs.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Check => "check",
+            Self::Drain => "drain",
+            Self::CopyOut => "copy_out",
+            Self::Unmap => "unmap",
+            Self::DriverLock => "driver_lock",
+            Self::DriverCheckpoint => "driver_checkpoint",
+            Self::DriverRestore => "driver_restore",
+            Self::DriverUnlock => "driver_unlock",
+            Self::CopyIn => "copy_in",
+            Self::Open => "open",
+        }
+    }
+}
+
+impl std::fmt::Display for Phase {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// The timings of one suspend or resume.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    /// The bytes that gpuckpt moved.
+    pub bytes: u64,
+    /// The streams that moved them.
+    pub streams: usize,
+    /// Each step, in order.
+    pub phases: Vec<(Phase, Duration)>,
+}
+
+/// The lifecycle at one moment.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    /// The state.
+    pub state: State,
+    /// The step under way.
+    pub phase: Option<Phase>,
+    /// The bytes that the latest copy has moved.
+    pub copied_bytes: u64,
+    /// Whether the driver has checkpointed the contexts too.
+    pub checkpointed: bool,
+    /// The size of the host image, in use or kept.
+    pub image_bytes: u64,
+    /// How often the memory has left and come back.
+    pub cycles: u64,
+    /// The latest suspend that succeeded.
+    pub last_suspend: Option<Report>,
+    /// The latest resume that succeeded.
+    pub last_resume: Option<Report>,
+    /// The latest command's failure, if it failed.
+    pub last_error: Option<String>,
+}
+
+#[derive(Default)]
+pub(crate) struct Progress {
+    snapshot: Mutex<Snapshot>,
+    pub copied_bytes: AtomicU64,
+}
+
+impl Progress {
+    pub fn read(&self) -> Snapshot {
+        Snapshot { copied_bytes: self.copied_bytes.load(Relaxed), ..self.snapshot.lock().clone() }
+    }
+
+    pub fn update(&self, change: impl FnOnce(&mut Snapshot)) {
+        change(&mut self.snapshot.lock());
+    }
+}
