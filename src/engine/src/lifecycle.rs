@@ -147,6 +147,10 @@ impl Lifecycle {
         }
         self.progress.update(|now| {
             now.state = machine.stage.state();
+            now.settled = now.state;
+            now.harmed = machine.stage == Stage::Checkpointed
+                && (now.harmed
+                    || result.as_ref().is_err_and(|error| error.outcome == Outcome::Harmed));
             now.phase = None;
             now.checkpointed = machine.stage == Stage::Checkpointed;
             now.image_bytes = machine.stash.image_bytes();
@@ -175,6 +179,7 @@ impl Lifecycle {
             placement::use_all_cores_of_the_process();
             let state = if target > origin { State::Suspending } else { State::Resuming };
             self.progress.update(|now| now.state = state);
+            self.progress.copied_bytes.store(0, Relaxed);
         }
         self.walk(machine, target, timeout).map_err(|(phase, cause)| {
             // `Saved` is no stage to return to: the way there from further on is `copy_in`.
@@ -219,10 +224,7 @@ impl Lifecycle {
         match phase {
             Phase::Check => {}
             Phase::Drain => machine.closed = Some(quiesce(memory, self.gate, timeout)?),
-            Phase::CopyOut => {
-                copied.store(0, Relaxed);
-                machine.stash.save(memory, &self.config, copied)?;
-            }
+            Phase::CopyOut => machine.stash.save(memory, &self.config, copied)?,
             Phase::Unmap => machine.stash.unmap(memory)?,
             Phase::DriverLock => driver.lock_process(timeout)?,
             Phase::DriverCheckpoint => driver.checkpoint_process()?,

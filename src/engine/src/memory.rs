@@ -204,6 +204,12 @@ impl Memory {
         self.tear_down(|| Some(context), destroy, || true)
     }
 
+    /// `cuCtxDetach`, which pops and destroys the current context if nothing else is attached to it.
+    pub fn detach_context(&self, context: Context, detach: impl FnOnce() -> CuResult) -> CuResult {
+        let is_gone = || !self.driver.current().is_ok_and(|(current, _)| current == context);
+        self.tear_down(|| Some(context), detach, is_gone)
+    }
+
     /// A release or reset of a primary context, which frees its memory if that ends it. It waits
     /// while the gate is closed.
     pub fn release_primary(&self, device: Device, release: impl FnOnce() -> CuResult) -> CuResult {

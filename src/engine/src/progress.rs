@@ -87,6 +87,10 @@ pub struct Report {
 pub struct Snapshot {
     /// The state.
     pub state: State,
+    /// The state before the command that is under way, if one is.
+    pub settled: State,
+    /// Whether the driver's restore failed, and has not succeeded since.
+    pub harmed: bool,
     /// The step under way.
     pub phase: Option<Phase>,
     /// The bytes that the latest copy has moved.

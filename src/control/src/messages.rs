@@ -1,0 +1,225 @@
+//! Requests and replies: one line of JSON each. Readers ignore fields that they do not know.
+
+use serde::{Deserialize, Serialize};
+
+/// The protocol version that this build speaks.
+pub const VERSION: u32 = 1;
+
+/// A message with its protocol version.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Versioned<T> {
+    pub version: u32,
+    #[serde(flatten)]
+    pub body: T,
+}
+
+pub(crate) fn encode(body: impl Serialize) -> std::io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(&Versioned { version: VERSION, body })?;
+    line.push(b'\n');
+    Ok(line)
+}
+
+/// What a controller asks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+pub enum Request {
+    /// Report the state, at once.
+    Status,
+    /// Report the state and every allocation.
+    Inspect,
+    /// Leave the GPU.
+    Suspend {
+        /// Skip the driver's checkpoint.
+        #[serde(default)]
+        keep_context: bool,
+        /// How long to wait for the GPU's work to end.
+        timeout_ms: Option<u64>,
+    },
+    /// Come back.
+    Resume,
+    /// `cuCheckpointProcessLock`.
+    Lock {
+        /// How long to wait for the GPU's work to end.
+        timeout_ms: Option<u64>,
+    },
+    /// `cuCheckpointProcessCheckpoint`.
+    Checkpoint,
+    /// `cuCheckpointProcessRestore`.
+    Restore,
+    /// `cuCheckpointProcessUnlock`.
+    Unlock,
+}
+
+/// What a process answers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    /// The state after the request.
+    Status(Status),
+    /// The answer to [`Request::Inspect`].
+    Inspection(Inspection),
+    /// The request failed.
+    Error(Failure),
+}
+
+/// Why a request failed.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    /// One line for a person.
+    pub message: String,
+    /// Whether the process may be beyond recovery.
+    pub harmed: bool,
+    /// The `CUresult` that the driver's checkpoint API would give, if any.
+    pub cuda_error: Option<u32>,
+}
+
+impl Failure {
+    /// A request that was turned down before anything happened.
+    pub fn refusal(message: impl Into<String>) -> Self {
+        Self { message: message.into(), harmed: false, cuda_error: None }
+    }
+}
+
+/// A process's state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// Its driver calls go through.
+    #[default]
+    Running,
+    /// On the way out.
+    Suspending,
+    /// Its driver calls wait, and its memory is on the GPU.
+    Locked,
+    /// Its memory is on the host.
+    Suspended,
+    /// On the way back.
+    Resuming,
+}
+
+impl std::fmt::Display for State {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A process at one moment.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    /// Its pid.
+    pub pid: u32,
+    /// Its state.
+    pub state: State,
+    /// The `CUprocessState` that `cuCheckpointProcessGetState` gives.
+    pub cuda_state: u32,
+    /// The step under way.
+    pub phase: Option<String>,
+    /// How much of `tracked_bytes` the latest copy has moved.
+    pub copied_bytes: u64,
+    /// Whether it is suspended with its contexts still on the GPU.
+    pub context_kept: bool,
+    /// The device memory that gpuckpt moves.
+    pub tracked_bytes: u64,
+    /// The application's allocations that the driver moves.
+    pub driver_bytes: u64,
+    /// The size of the host image, in use or kept.
+    pub image_bytes: u64,
+    /// How often the memory has left and come back.
+    pub cycles: u64,
+    /// The signal that suspends it.
+    pub suspend_signal: Trigger,
+    /// The signal that resumes it.
+    pub resume_signal: Trigger,
+    /// The latest suspend that succeeded.
+    pub last_suspend: Option<Timing>,
+    /// The latest resume that succeeded.
+    pub last_resume: Option<Timing>,
+    /// The latest command's failure, if it failed.
+    pub last_error: Option<String>,
+}
+
+/// A signal trigger.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Trigger {
+    /// The signal's name, unless the trigger is turned off.
+    pub signal: Option<String>,
+    /// False also where the application has its own handler.
+    pub active: bool,
+}
+
+/// How long a suspend or a resume took.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Timing {
+    /// All phases together.
+    pub seconds: f64,
+    /// The bytes that gpuckpt moved.
+    pub bytes: u64,
+    /// The streams that moved them.
+    pub streams: usize,
+    /// Each step, in order.
+    pub phases: Vec<PhaseTiming>,
+}
+
+/// How long one step took.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PhaseTiming {
+    /// The step.
+    pub name: String,
+    /// Its duration.
+    pub seconds: f64,
+}
+
+/// A process's state and its memory's layout.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Inspection {
+    /// As for [`Request::Status`].
+    #[serde(flatten)]
+    pub status: Status,
+    /// What gpuckpt moves, in address order.
+    pub allocations: Vec<Allocation>,
+    /// What the driver moves.
+    pub left_to_driver: Vec<LeftToDriver>,
+}
+
+/// One allocation that gpuckpt moves.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Allocation {
+    /// Its device address.
+    pub address: u64,
+    /// The size that the application asked for.
+    pub size: u64,
+    /// The device memory that it takes.
+    pub mapped_bytes: u64,
+    /// The device's ordinal in the process.
+    pub device: i32,
+    /// The parts that the host has uploaded to.
+    pub uploads: Vec<Upload>,
+    /// Whether some uploads may be missing, because there are too many separate ones.
+    pub uploads_partial: bool,
+}
+
+/// A part of an allocation that the host has uploaded to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Upload {
+    /// Where it starts in the allocation.
+    pub offset: u64,
+    /// Its length.
+    pub size: u64,
+}
+
+/// The allocations on one device that stay with the driver for one reason.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LeftToDriver {
+    /// The device's ordinal in the process.
+    pub device: i32,
+    /// Why.
+    pub reason: String,
+    /// How many.
+    pub count: u64,
+    /// Their sizes together.
+    pub bytes: u64,
+}

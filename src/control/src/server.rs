@@ -1,0 +1,171 @@
+//! The process's end of the socket: one request and one reply for each connection.
+//!
+//! One thread polls every connection and answers `status` itself, so that neither a stalled client
+//! nor a running command delays that. Other requests get a thread each.
+
+use crate::{Failure, Reply, Request, VERSION, Versioned, encode, target::socket_name};
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::Errno,
+    net::sockopt,
+    process::geteuid,
+};
+use std::{
+    collections::VecDeque,
+    fs,
+    io::{self, ErrorKind, Read, Write},
+    os::{
+        fd::{AsRawFd, RawFd},
+        linux::net::SocketAddrExt,
+        unix::{
+            fs::MetadataExt,
+            net::{SocketAddr, UnixListener, UnixStream},
+        },
+    },
+    sync::Arc,
+    thread,
+    time::Duration,
+};
+
+const MAX_REQUEST: usize = 4096;
+/// Beyond this many unfinished requests, the oldest is dropped.
+const MAX_PENDING: usize = 64;
+const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Answers a request. For [`Request::Status`] it must not wait.
+pub type Handler = fn(Request) -> Reply;
+
+/// The listening socket.
+pub struct Server(UnixListener);
+
+struct Pending {
+    stream: UnixStream,
+    line: Vec<u8>,
+}
+
+impl Server {
+    /// Listens on this process's name.
+    pub fn bind() -> io::Result<Self> {
+        let name = socket_name(fs::metadata("/proc/self/ns/pid")?.ino(), std::process::id());
+        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
+        listener.set_nonblocking(true)?;
+        Ok(Self(listener))
+    }
+
+    /// The descriptor, which a forked child should close.
+    pub fn descriptor(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+
+    /// Serves until the socket breaks. The thread must have `SIGPIPE` blocked.
+    pub fn serve(&self, handler: Handler) -> io::Error {
+        let mut pending = VecDeque::new();
+        loop {
+            let streams = pending.iter().map(|p: &Pending| PollFd::new(&p.stream, PollFlags::IN));
+            let mut watched: Vec<_> =
+                streams.chain([PollFd::new(&self.0, PollFlags::IN)]).collect();
+            let _ = poll(&mut watched, None);
+            match self.0.accept() {
+                Ok((stream, _)) => pending.extend(admit(stream)),
+                Err(error) => match Errno::from_io_error(&error) {
+                    Some(Errno::AGAIN) => {}
+                    Some(Errno::BADF | Errno::NOTSOCK | Errno::INVAL) => return error,
+                    // Out of descriptors or memory, for now.
+                    _ => thread::sleep(Duration::from_millis(20)),
+                },
+            }
+            pending = pending.into_iter().filter_map(|p| p.advance(handler)).collect();
+            pending.drain(..pending.len().saturating_sub(MAX_PENDING));
+        }
+    }
+}
+
+fn admit(stream: UnixStream) -> Option<Pending> {
+    stream.set_nonblocking(true).ok()?;
+    let user = sockopt::socket_peercred(&stream).ok()?.uid;
+    if !user.is_root() && user != geteuid() {
+        refuse(&stream, crate::Absence::OtherUser.to_string());
+        return None;
+    }
+    Some(Pending { stream, line: Vec::new() })
+}
+
+impl Pending {
+    /// Reads what has come. Returns the connection if its request is not complete yet.
+    fn advance(mut self, handler: Handler) -> Option<Self> {
+        let room = (MAX_REQUEST + 1 - self.line.len()) as u64;
+        let read = (&self.stream).take(room).read_to_end(&mut self.line);
+        let end = self.line.iter().position(|&byte| byte == b'\n');
+        if end.is_none() && read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            return Some(self);
+        }
+        match parse(&self.line[..end.unwrap_or(self.line.len())]) {
+            Ok(Request::Status) => send(&self.stream, handler(Request::Status)),
+            Ok(request) => dispatch(self.stream, request, handler),
+            Err(message) => refuse(&self.stream, message),
+        }
+        None
+    }
+}
+
+fn parse(line: &[u8]) -> Result<Request, String> {
+    if line.len() > MAX_REQUEST {
+        return Err(format!("a request may have at most {MAX_REQUEST} bytes"));
+    }
+    let malformed = |error| format!("the request is malformed: {error}");
+    let message: Versioned<serde_json::Value> = serde_json::from_slice(line).map_err(malformed)?;
+    if !(1..=VERSION).contains(&message.version) {
+        return Err(format!(
+            "it speaks protocol version {VERSION}, not {}; use the gpuckpt command of its release",
+            message.version
+        ));
+    }
+    serde_json::from_value(message.body).map_err(malformed)
+}
+
+fn dispatch(stream: UnixStream, request: Request, handler: Handler) {
+    let stream = Arc::new(stream);
+    let answer = move || {
+        let reply = handler(request);
+        let _ = stream.set_nonblocking(false);
+        let _ = stream.set_write_timeout(Some(WRITE_TIMEOUT));
+        send(&stream, reply);
+    };
+    // Without a thread, `status` has to wait, but a resume still happens.
+    if thread::Builder::new().name("gpuckpt-command".into()).spawn(answer.clone()).is_err() {
+        answer();
+    }
+}
+
+fn refuse(stream: &UnixStream, message: String) {
+    send(stream, Reply::Error(Failure::refusal(message)));
+}
+
+/// A client that has gone away gets nothing.
+fn send(mut stream: &UnixStream, reply: Reply) {
+    let _ = encode(reply).and_then(|line| stream.write_all(&line));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn optional_and_unknown_fields_are_accepted() {
+        let request = parse(br#"{"version": 1, "command": "suspend", "later": []}"#);
+        assert_eq!(request, Ok(Request::Suspend { keep_context: false, timeout_ms: None }));
+    }
+
+    #[test]
+    fn each_kind_of_bad_request_is_named() {
+        for (line, cause) in [
+            (&br#"{"version": 2, "command": "new"}"#[..], "version 1, not 2"),
+            (br#"{"version": 1, "command": "sleep"}"#, "unknown variant `sleep`"),
+            (br#"{"command": "status"}"#, "missing field `version`"),
+            (b"suspend", "malformed"),
+            (&[b' '; 5000], "at most 4096 bytes"),
+        ] {
+            assert!(parse(line).is_err_and(|message| message.contains(cause)), "{cause}");
+        }
+    }
+}

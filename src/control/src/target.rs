@@ -1,0 +1,115 @@
+//! Finds a process's socket through `/proc`, and explains why there is none.
+
+use std::{fs, io, os::unix::fs::MetadataExt, path::PathBuf};
+
+const SHIM: &str = "libgpuckpt";
+
+/// What to tell a user whose machine has no driver.
+pub const NO_DRIVER: &str = "the NVIDIA driver (libcuda.so.1) was not found; \
+    install it, or give the container a GPU (`docker run --gpus all`)";
+
+/// A process, by its pid as the caller sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Target(pub u32);
+
+/// Why a process cannot be reached, and what to do about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Absence {
+    /// The pid is wrong, or the process has ended.
+    #[error("there is no such process; `gpuckpt list` shows the ones that can be suspended")]
+    NoProcess,
+    /// The caller may not look at it.
+    #[error("it belongs to another user; run the command as that user or as root")]
+    OtherUser,
+    /// The library is not loaded.
+    #[error("it was started without libgpuckpt.so; restart it with `gpuckpt run -- COMMAND`")]
+    NotPreloaded,
+    /// The library is loaded and turned off.
+    #[error("it runs with GPUCKPT_DISABLE; restart it without that variable")]
+    Disabled,
+    /// Its socket is out of reach.
+    #[error("it is in another network namespace; run the command there (`nsenter -t PID -n`)")]
+    OtherNamespace,
+    /// It has not called `cuInit`, or is a forked copy of a process that has.
+    #[error("it has not started CUDA; try again once it uses the GPU, or see `gpuckpt list`")]
+    NoCuda,
+}
+
+impl Target {
+    fn path(self, file: &str) -> PathBuf {
+        format!("/proc/{}/{file}", self.0).into()
+    }
+
+    fn status_field(self, key: &str) -> Option<String> {
+        let status = fs::read(self.path("status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        status.lines().find_map(|line| Some(line.strip_prefix(key)?.trim().to_owned()))
+    }
+
+    /// The process that this id belongs to, if it is a thread's.
+    pub(crate) fn process(self) -> Self {
+        self.status_field("Tgid:").and_then(|pid| pid.parse().ok()).map_or(self, Self)
+    }
+
+    pub(crate) fn is_alive(self) -> bool {
+        // A process whose main thread has ended shows as a zombie too.
+        self.status_field("State:").is_some_and(|state| !state.starts_with(['Z', 'X']))
+            || self.status_field("Threads:").is_some_and(|threads| threads != "1")
+    }
+
+    /// The abstract name that the process listens on.
+    pub(crate) fn socket_name(self) -> io::Result<String> {
+        let namespace = fs::metadata(self.path("ns/pid"))?.ino();
+        let pids = self.status_field("NSpid:").unwrap_or_default();
+        let own_pid = pids.split_whitespace().last().and_then(|pid| pid.parse().ok());
+        Ok(socket_name(namespace, own_pid.unwrap_or(self.0)))
+    }
+
+    /// The command line, with spaces between the words.
+    pub fn command_line(self) -> String {
+        let words = fs::read(self.path("cmdline")).unwrap_or_default();
+        String::from_utf8_lossy(&words).trim_end_matches('\0').replace('\0', " ")
+    }
+
+    fn is_preloaded(self) -> io::Result<bool> {
+        Ok(String::from_utf8_lossy(&fs::read(self.path("maps"))?).contains(SHIM))
+    }
+
+    /// Why nothing listens.
+    pub(crate) fn absence(self) -> Absence {
+        let network = |path: PathBuf| fs::metadata(path).map(|file| file.ino()).ok();
+        match self.is_preloaded() {
+            _ if !self.is_alive() => Absence::NoProcess,
+            Err(_) => Absence::OtherUser,
+            Ok(false) => Absence::NotPreloaded,
+            Ok(true) if self.is_disabled() => Absence::Disabled,
+            Ok(true) if network(self.path("ns/net")) != network("/proc/self/ns/net".into()) => {
+                Absence::OtherNamespace
+            }
+            Ok(true) => Absence::NoCuda,
+        }
+    }
+
+    fn is_disabled(self) -> bool {
+        let variables = fs::read(self.path("environ")).unwrap_or_default();
+        String::from_utf8_lossy(&variables)
+            .split('\0')
+            .filter_map(|variable| variable.strip_prefix("GPUCKPT_DISABLE="))
+            .any(|value| crate::units::switch(value) == Ok(true))
+    }
+}
+
+/// Containers that share a network namespace may use the same pids, so the name holds both.
+pub(crate) fn socket_name(pid_namespace: u64, pid: u32) -> String {
+    format!("gpuckpt/{pid_namespace}/{pid}")
+}
+
+/// The processes that have the library loaded and that the caller may look at, in pid order.
+pub fn preloaded_processes() -> io::Result<Vec<Target>> {
+    let pids =
+        fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let mut targets: Vec<_> =
+        pids.map(Target).filter(|t| t.is_preloaded().unwrap_or(false)).collect();
+    targets.sort();
+    Ok(targets)
+}

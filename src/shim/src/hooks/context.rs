@@ -1,0 +1,63 @@
+//! The lives of contexts and of stream captures.
+
+use super::Ptr;
+use crate::runtime;
+use gpuckpt_cuda::{Context, CuResult, Device, Stream};
+
+hooks! {
+    /// The VDPAU functions have two more arguments.
+    fn create[
+        "cuCtxCreate", "cuCtxCreate_v2", "cuGLCtxCreate", "cuGLCtxCreate_v2",
+        "cuVDPAUCtxCreate", "cuVDPAUCtxCreate_v2"
+    ](call; context: Ptr<Context>, flags: u32, device: Device, a: usize, b: usize) {
+        call.real().and_then(|()| created(context, device))
+    }
+
+    fn create_v3["cuCtxCreate_v3"](
+        call; context: Ptr<Context>, affinities: usize, count: i32, flags: u32, device: Device
+    ) {
+        call.real().and_then(|()| created(context, device))
+    }
+
+    fn create_v4["cuCtxCreate_v4"](call; context: Ptr<Context>, params: usize, flags: u32, device: Device) {
+        call.real().and_then(|()| created(context, device))
+    }
+
+    fn destroy["cuCtxDestroy", "cuCtxDestroy_v2"](call; context: Context) {
+        call.with_memory(|memory| memory.destroy_context(context, || call.real()))
+    }
+
+    fn detach["cuCtxDetach"](call; context: Context) {
+        call.with_memory(|memory| memory.detach_context(context, || call.real()))
+    }
+
+    fn release_primary[
+        "cuDevicePrimaryCtxRelease", "cuDevicePrimaryCtxRelease_v2",
+        "cuDevicePrimaryCtxReset", "cuDevicePrimaryCtxReset_v2"
+    ](call; device: Device) {
+        call.with_memory(|memory| memory.release_primary(device, || call.real()))
+    }
+
+    /// The functions differ after the stream. The widest has six arguments, all in registers.
+    fn begin_capture[
+        "cuStreamBeginCapture", "cuStreamBeginCapture_v2", "cuStreamBeginCaptureToCig",
+        "cuStreamBeginCaptureToGraph", "cuStreamBeginRecaptureToGraph"
+    ](call; stream: Stream, a: usize, b: usize, c: usize, d: usize, e: usize) {
+        call.with_memory(|memory| memory.begin_capture(call.stream(stream), || call.real()))
+    }
+
+    fn end_capture["cuStreamEndCapture", "cuStreamEndCaptureToCig"](call; stream: Stream, graph: usize) {
+        call.with_memory(|memory| memory.end_capture(call.stream(stream), || call.real()))
+    }
+
+    fn destroy_stream["cuStreamDestroy", "cuStreamDestroy_v2"](call; stream: Stream) {
+        call.with_memory(|memory| memory.destroy_stream(stream, || call.real()))
+    }
+}
+
+fn created(context: Ptr<Context>, device: Device) -> CuResult {
+    if let Some(runtime) = runtime::get() {
+        runtime.memory.context_created(context.get()?, device);
+    }
+    Ok(())
+}

@@ -1,0 +1,46 @@
+//! `libgpuckpt.so`: preloaded into a CUDA program, it lets the program be suspended and resumed.
+//!
+//! A driver call reaches us by any of three routes (`lookup`), enters a `trampoline`, passes the
+//! `gate`, and goes on to the driver or to one of the `hooks`. `runtime` starts at `cuInit`.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
+compile_error!("gpuckpt needs x86-64 Linux with glibc");
+
+mod gate;
+mod hooks;
+mod libcuda;
+mod lookup;
+mod report;
+mod runtime;
+mod settings;
+mod signals;
+mod trampoline;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+/// Runs at load.
+#[cfg(not(test))]
+#[used]
+// SAFETY: the section holds pointers to C functions, which may ignore their arguments.
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = on_load;
+
+#[cfg_attr(test, expect(dead_code))]
+extern "C" fn on_load() {
+    contained((), || {
+        let settings = settings::get();
+        if settings.signals_at_load && !settings.disable {
+            signals::install();
+        }
+    });
+}
+
+/// Keeps a panic from crossing into the application, which gets `fallback` instead.
+fn contained<T>(fallback: T, work: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or(fallback)
+}
+
+/// Prints one line for the user, whatever the log level.
+fn say(line: impl std::fmt::Display) {
+    let _ = rustix::io::write(rustix::stdio::stderr(), format!("gpuckpt: {line}\n").as_bytes());
+}

@@ -1,0 +1,93 @@
+//! Puts what the engine knows into the control protocol's terms.
+
+use crate::{runtime::Runtime, settings, signals};
+use gpuckpt_control::{
+    Allocation, Failure, Inspection, LeftToDriver, PhaseTiming, State, Status, Timing, Upload,
+};
+use gpuckpt_cuda::ProcessState;
+use gpuckpt_engine::{self as engine, Outcome, Snapshot};
+use std::collections::BTreeMap;
+
+pub fn status(runtime: &Runtime, now: Snapshot) -> Status {
+    let (layout, settings) = (runtime.memory.layout(), settings::get());
+    // The driver has no states in between, and reports the one that an action started from.
+    let cuda_state = match now.settled {
+        _ if now.harmed => ProcessState::FAILED,
+        engine::State::Running => ProcessState::RUNNING,
+        engine::State::Locked => ProcessState::LOCKED,
+        _ => ProcessState::CHECKPOINTED,
+    };
+    Status {
+        pid: std::process::id(),
+        state: match now.state {
+            engine::State::Running => State::Running,
+            engine::State::Suspending => State::Suspending,
+            engine::State::Locked => State::Locked,
+            engine::State::Suspended => State::Suspended,
+            engine::State::Resuming => State::Resuming,
+        },
+        cuda_state: cuda_state.0,
+        phase: now.phase.map(|phase| phase.to_string()),
+        copied_bytes: now.copied_bytes,
+        context_kept: now.state == engine::State::Suspended && !now.checkpointed,
+        tracked_bytes: layout.tracked().map(|allocation| allocation.span.len as u64).sum(),
+        driver_bytes: layout.left_to_driver().map(|left| left.size as u64).sum(),
+        image_bytes: now.image_bytes,
+        cycles: now.cycles,
+        suspend_signal: signals::trigger(settings.suspend_signal),
+        resume_signal: signals::trigger(settings.resume_signal),
+        last_suspend: now.last_suspend.map(timing),
+        last_resume: now.last_resume.map(timing),
+        last_error: now.last_error,
+    }
+}
+
+fn timing(report: engine::Report) -> Timing {
+    let phases: Vec<_> = (report.phases.iter())
+        .map(|(phase, time)| PhaseTiming { name: phase.to_string(), seconds: time.as_secs_f64() })
+        .collect();
+    let seconds = phases.iter().map(|phase| phase.seconds).sum();
+    Timing { seconds, bytes: report.bytes, streams: report.streams, phases }
+}
+
+pub fn inspection(runtime: &Runtime) -> Inspection {
+    let status = status(runtime, runtime.lifecycle.snapshot());
+    let layout = runtime.memory.layout();
+    let mut groups = BTreeMap::new();
+    for left in layout.left_to_driver() {
+        let (device, reason) = (left.device.0, left.reason.name());
+        let empty = || LeftToDriver { device, reason: reason.into(), count: 0, bytes: 0 };
+        let group = groups.entry((device, reason)).or_insert_with(empty);
+        group.count += 1;
+        group.bytes += left.size as u64;
+    }
+    Inspection {
+        status,
+        allocations: layout.tracked().map(allocation).collect(),
+        left_to_driver: groups.into_values().collect(),
+    }
+}
+
+fn allocation(allocation: &engine::Allocation) -> Allocation {
+    let address = allocation.span.address;
+    let upload = |range: std::ops::Range<u64>| Upload {
+        offset: range.start - address,
+        size: range.end - range.start,
+    };
+    Allocation {
+        address,
+        size: allocation.size as u64,
+        mapped_bytes: allocation.span.len as u64,
+        device: allocation.device.0,
+        uploads: allocation.uploads().into_iter().map(upload).collect(),
+        uploads_partial: allocation.uploads_are_partial(),
+    }
+}
+
+pub fn failure(error: &engine::Error) -> Failure {
+    Failure {
+        message: error.to_string(),
+        harmed: error.outcome == Outcome::Harmed,
+        cuda_error: Some(error.cause.code().0.get()),
+    }
+}

@@ -1,0 +1,210 @@
+//! The `GPUCKPT_*` variables. A bad one gets a line on stderr, and its default.
+
+use crate::{say, signals::Signal};
+use gpuckpt_control::units;
+use gpuckpt_engine::{Config, KeepImage};
+use std::sync::LazyLock;
+use tracing::level_filters::LevelFilter;
+
+const PREFIX: &str = "GPUCKPT_";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    pub engine: Config,
+    pub suspend_signal: Option<Signal>,
+    pub resume_signal: Option<Signal>,
+    /// Whether a signal variable is set, which asks for the handlers from the start.
+    pub signals_at_load: bool,
+    /// Whether the suspend signal skips the driver's checkpoint.
+    pub keep_context: bool,
+    pub log: LevelFilter,
+    pub disable: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            engine: Config::default(),
+            suspend_signal: Some(Signal(libc::SIGUSR1)),
+            resume_signal: Some(Signal(libc::SIGUSR2)),
+            signals_at_load: false,
+            keep_context: false,
+            log: LevelFilter::WARN,
+            disable: false,
+        }
+    }
+}
+
+/// Takes in a cleaned value, or says what was expected.
+type Reader = fn(&mut Settings, &str) -> Result<(), &'static str>;
+
+const VARIABLES: &[(&str, Reader)] = &[
+    ("STREAMS", |settings, value| {
+        let count = value.parse().ok().filter(|count| (1..=64).contains(count));
+        let streams = count.map(Some).or((value == "auto").then_some(None));
+        settings.engine.streams = streams.ok_or("auto or a number from 1 to 64")?;
+        Ok(())
+    }),
+    ("CHUNK_SIZE", |settings, value| {
+        let size = units::size(value).ok().filter(|size| (64 << 10..=256 << 20).contains(size));
+        let size = size.ok_or("a size from 64K to 256M")? as usize;
+        settings.engine.chunk_size = size.next_multiple_of(4096);
+        Ok(())
+    }),
+    ("SUSPEND_SIGNAL", |settings, value| {
+        settings.signals_at_load = true;
+        Signal::parse(value).map(|signal| settings.suspend_signal = signal)
+    }),
+    ("RESUME_SIGNAL", |settings, value| {
+        settings.signals_at_load = true;
+        Signal::parse(value).map(|signal| settings.resume_signal = signal)
+    }),
+    ("KEEP_CONTEXT", |settings, value| units::switch(value).map(|on| settings.keep_context = on)),
+    ("TIMEOUT", |settings, value| {
+        units::duration(value).map(|time| settings.engine.timeout = time)
+    }),
+    ("KEEP_IMAGE", |settings, value| {
+        settings.engine.keep_image = match (value, units::switch(value)) {
+            ("auto", _) => KeepImage::Auto,
+            ("always", _) | (_, Ok(true)) => KeepImage::Always,
+            ("never", _) | (_, Ok(false)) => KeepImage::Never,
+            _ => return Err("auto, 1 or 0"),
+        };
+        Ok(())
+    }),
+    ("LOG", |settings, value| {
+        settings.log = match (value, units::switch(value)) {
+            (_, Ok(true)) => LevelFilter::INFO,
+            ("none", _) | (_, Ok(false)) => LevelFilter::OFF,
+            ("warning", _) => LevelFilter::WARN,
+            _ => value.parse().or(Err("off, error, warn, info or debug"))?,
+        };
+        Ok(())
+    }),
+    ("DISABLE", |settings, value| units::switch(value).map(|on| settings.disable = on)),
+    // The command reads this one.
+    ("LIB", |_, _| Ok(())),
+];
+
+/// The settings, as the environment had them when the library was loaded.
+pub fn get() -> &'static Settings {
+    static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        let (settings, complaints) =
+            read(std::env::vars_os().map(|(name, value)| (text(name), text(value))));
+        complaints.into_iter().for_each(say);
+        settings
+    });
+    &SETTINGS
+}
+
+fn read(variables: impl Iterator<Item = (String, String)>) -> (Settings, Vec<String>) {
+    let (mut settings, mut complaints) = (Settings::default(), Vec::new());
+    for (name, value) in variables {
+        let upper = name.to_uppercase();
+        let Some(short) = upper.strip_prefix(PREFIX) else { continue };
+        match VARIABLES.iter().find(|(known, _)| name.strip_prefix(PREFIX) == Some(known)) {
+            Some(_) if units::clean(&value).is_empty() => {}
+            Some((_, reader)) => {
+                if let Err(expected) = reader(&mut settings, &units::clean(&value)) {
+                    complaints
+                        .push(format!("{name}={value:?} is not {expected}; using the default"));
+                }
+            }
+            None => complaints.push(unknown(&name, short)),
+        }
+    }
+    if let Some(signal) =
+        settings.suspend_signal.filter(|_| settings.suspend_signal == settings.resume_signal)
+    {
+        complaints.push(format!(
+            "{PREFIX}SUSPEND_SIGNAL and {PREFIX}RESUME_SIGNAL are both {signal}; using the defaults"
+        ));
+        let Settings { suspend_signal, resume_signal, .. } = Settings::default();
+        settings = Settings { suspend_signal, resume_signal, ..settings };
+    }
+    (settings, complaints)
+}
+
+fn unknown(name: &str, short: &str) -> String {
+    let nearest =
+        VARIABLES.iter().map(|(known, _)| (strsim::damerau_levenshtein(short, known), known)).min();
+    let hint = nearest
+        .filter(|(distance, _)| *distance <= 3)
+        .map(|(_, known)| format!("; did you mean {PREFIX}{known}?"));
+    format!("{} is not a setting and is ignored{}", name.escape_debug(), hint.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read_all(variables: &[(&str, &str)]) -> (Settings, Vec<String>) {
+        read(variables.iter().map(|&(name, value)| (format!("{PREFIX}{name}"), value.to_owned())))
+    }
+
+    #[test]
+    fn values_from_an_env_file_are_read() {
+        let (settings, complaints) = read_all(&[
+            ("STREAMS", " 3\r"),
+            ("CHUNK_SIZE", "\"8 mb\""),
+            ("SUSPEND_SIGNAL", "'rtmin+1'\r"),
+            ("RESUME_SIGNAL", "Off"),
+            ("KEEP_CONTEXT", "On"),
+            ("TIMEOUT", "2 min"),
+            ("KEEP_IMAGE", "False"),
+            ("LOG", "DEBUG"),
+            ("DISABLE", ""),
+        ]);
+        let expected = Settings {
+            engine: Config {
+                streams: Some(3),
+                chunk_size: 8 << 20,
+                timeout: std::time::Duration::from_secs(120),
+                keep_image: KeepImage::Never,
+            },
+            suspend_signal: Some(Signal(libc::SIGRTMIN() + 1)),
+            resume_signal: None,
+            signals_at_load: true,
+            keep_context: true,
+            log: LevelFilter::DEBUG,
+            disable: false,
+        };
+        assert_eq!((settings, complaints), (expected, vec![]));
+    }
+
+    #[test]
+    fn a_bad_value_gets_one_line_and_the_default() {
+        for (name, _) in VARIABLES.iter().filter(|(name, _)| *name != "LIB") {
+            for value in ["two\nlines", "-1", "99999999999999999999999"] {
+                let (settings, complaints) = read_all(&[(name, value)]);
+                assert_eq!(Settings { signals_at_load: false, ..settings }, Settings::default());
+                assert!(
+                    matches!(&complaints[..], [line] if line.contains(name) && !line.contains('\n'))
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_misspelt_name_gets_a_suggestion() {
+        let expected =
+            "GPUCKPT_STREAM is not a setting and is ignored; did you mean GPUCKPT_STREAMS?";
+        assert_eq!(read_all(&[("STREAM", "4")]), (Settings::default(), vec![expected.to_owned()]));
+    }
+
+    #[test]
+    fn one_signal_cannot_serve_both_ways() {
+        let (settings, complaints) = read_all(&[("SUSPEND_SIGNAL", "usr2")]);
+        assert_eq!(settings.suspend_signal, Some(Signal(libc::SIGUSR1)));
+        assert!(complaints[0].contains("both SIGUSR2"));
+    }
+
+    #[test]
+    fn the_manual_lists_every_variable() {
+        let manual = include_str!("../../../docs/settings.md");
+        for (name, _) in VARIABLES {
+            assert!(manual.contains(&format!("| `{PREFIX}{name}` |")), "{name}");
+        }
+    }
+}

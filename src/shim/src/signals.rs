@@ -1,0 +1,186 @@
+//! The suspend and resume signals. The handler only leaves a note for a thread of ours.
+
+use crate::settings;
+use gpuckpt_control::{Request, Trigger};
+use libc::c_int;
+use rustix::thread::futex;
+use std::{
+    fmt,
+    sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
+};
+
+/// The latest signal that is not acted on yet, or 0. A later one overrules an earlier one.
+static PENDING: AtomicU32 = AtomicU32::new(0);
+/// Whether this process has a thread that acts on signals.
+pub static HEARD: AtomicBool = AtomicBool::new(false);
+
+/// The signals that can be caught and that no fault raises.
+const NAMES: &[(&str, c_int)] = &[
+    ("hup", libc::SIGHUP),
+    ("int", libc::SIGINT),
+    ("quit", libc::SIGQUIT),
+    ("usr1", libc::SIGUSR1),
+    ("usr2", libc::SIGUSR2),
+    ("alrm", libc::SIGALRM),
+    ("term", libc::SIGTERM),
+    ("cont", libc::SIGCONT),
+    ("tstp", libc::SIGTSTP),
+    ("ttin", libc::SIGTTIN),
+    ("ttou", libc::SIGTTOU),
+    ("urg", libc::SIGURG),
+    ("winch", libc::SIGWINCH),
+    ("pwr", libc::SIGPWR),
+];
+
+/// A signal that can serve as a trigger.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Signal(pub c_int);
+
+impl Signal {
+    /// Reads a name or a number in lower case. `None` turns the trigger off.
+    pub fn parse(text: &str) -> Result<Option<Self>, &'static str> {
+        let text = text.replace(' ', "");
+        let name = text.strip_prefix("sig").unwrap_or(&text);
+        if matches!(name, "off" | "none" | "no" | "false" | "0") {
+            return Ok(None);
+        }
+        let realtime = libc::SIGRTMIN()..=libc::SIGRTMAX();
+        let relative = |base: c_int, offset: &str| match offset {
+            "" => Some(base),
+            _ => base.checked_add(offset.parse().ok()?).filter(|number| realtime.contains(number)),
+        };
+        let number = match name.split_at_checked(5) {
+            Some(("rtmin", offset)) => relative(*realtime.start(), offset),
+            Some(("rtmax", offset)) => relative(*realtime.end(), offset),
+            _ => NAMES
+                .iter()
+                .find(|(known, _)| *known == name)
+                .map(|named| named.1)
+                .or(name.parse().ok()),
+        };
+        number
+            .filter(|number| {
+                realtime.contains(number) || NAMES.iter().any(|named| named.1 == *number)
+            })
+            .map(|number| Some(Self(number)))
+            .ok_or("off or a usable signal such as USR1 or RTMIN+1")
+    }
+
+    fn handler(self) -> Option<usize> {
+        let mut action = empty_action();
+        // SAFETY: it only reads the current action into a valid structure.
+        (unsafe { libc::sigaction(self.0, std::ptr::null(), &mut action) } == 0)
+            .then_some(action.sa_sigaction)
+    }
+
+    fn is_ours(self) -> bool {
+        self.handler() == Some(on_signal as *const () as usize)
+    }
+}
+
+impl fmt::Display for Signal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match NAMES.iter().find(|(_, number)| *number == self.0) {
+            Some((name, _)) => write!(f, "SIG{}", name.to_uppercase()),
+            None => write!(f, "SIGRTMIN+{}", self.0 - libc::SIGRTMIN()),
+        }
+    }
+}
+
+fn empty_action() -> libc::sigaction {
+    // SAFETY: all zeros is a valid `sigaction`.
+    unsafe { std::mem::zeroed() }
+}
+
+fn all_signals() -> libc::sigset_t {
+    let mut set = empty_action().sa_mask;
+    // SAFETY: the set is valid.
+    unsafe { libc::sigfillset(&mut set) };
+    set
+}
+
+/// Handles each trigger signal that the application neither handles nor ignores.
+pub fn install() {
+    let settings = settings::get();
+    let action = libc::sigaction {
+        sa_sigaction: on_signal as *const () as usize,
+        sa_flags: libc::SA_RESTART | libc::SA_ONSTACK,
+        sa_mask: all_signals(),
+        ..empty_action()
+    };
+    for signal in [settings.suspend_signal, settings.resume_signal].into_iter().flatten() {
+        if signal.handler() == Some(libc::SIG_DFL) {
+            // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
+            unsafe { libc::sigaction(signal.0, &action, std::ptr::null_mut()) };
+        }
+    }
+}
+
+/// Makes only atomic accesses and system calls, and leaves `errno` alone.
+extern "C" fn on_signal(number: c_int) {
+    if !Signal(number).is_ours() {
+        // The application has taken the signal over, and its handler chains to the one before.
+    } else if HEARD.load(SeqCst) {
+        PENDING.store(number.cast_unsigned(), SeqCst);
+        let _ = futex::wake(&PENDING, futex::Flags::PRIVATE, 1);
+    } else if settings::get().log >= tracing::Level::WARN {
+        let line = b"gpuckpt: ignored a signal, since this process has not started CUDA\n";
+        let _ = rustix::io::write(rustix::stdio::stderr(), line);
+    }
+}
+
+/// Waits for a signal, and returns what it asks for.
+pub fn next_request() -> Request {
+    let settings = settings::get();
+    loop {
+        match PENDING.swap(0, SeqCst).cast_signed() {
+            0 => drop(futex::wait(&PENDING, futex::Flags::PRIVATE, 0, None)),
+            number if Some(Signal(number)) == settings.resume_signal => return Request::Resume,
+            _ => return Request::Suspend { keep_context: settings.keep_context, timeout_ms: None },
+        }
+    }
+}
+
+/// Whether `signal` would reach us now.
+pub fn trigger(signal: Option<Signal>) -> Trigger {
+    Trigger {
+        signal: signal.map(|signal| signal.to_string()),
+        active: signal.is_some_and(Signal::is_ours),
+    }
+}
+
+/// Runs `spawn` with every signal blocked. Threads inherit that, so ours never take a signal that
+/// the application waits for.
+pub fn while_blocked<T>(spawn: impl FnOnce() -> T) -> T {
+    let mut before = all_signals();
+    // SAFETY: both sets are valid.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &all_signals(), &mut before) };
+    let result = spawn();
+    // SAFETY: the set is valid.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn signals_are_read_by_name_and_number() {
+        for text in ["usr2", "sigusr2", "12"] {
+            assert_eq!(Signal::parse(text), Ok(Some(Signal(12))), "{text}");
+        }
+        for text in ["rtmin+1", "sigrtmin + 1", "35", "rtmax-29"] {
+            assert_eq!(Signal::parse(text).unwrap().unwrap().to_string(), "SIGRTMIN+1", "{text}");
+        }
+    }
+
+    #[test]
+    fn signals_that_cannot_serve_are_refused() {
+        for text in
+            ["kill", "9", "stop", "segv", "32", "65", "rtmin-22", "rtmax+1", "rtmin+2147483647"]
+        {
+            assert!(Signal::parse(text).is_err(), "{text}");
+        }
+    }
+}

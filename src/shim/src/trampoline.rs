@@ -1,0 +1,247 @@
+//! The code that stands in for every function of the driver, whatever its signature.
+//!
+//! Each function has a [`Slot`] and a stub that loads the slot's address and jumps to [`entry`].
+//! The stubs of the functions in `entry_points.txt` are the library's exports. Spare ones serve the
+//! functions of a newer driver.
+
+use crate::{contained, gate, hooks, libcuda, runtime};
+use gpuckpt_cuda::{Code, CuResult};
+use std::{
+    arch::naked_asm,
+    sync::atomic::{
+        AtomicBool, AtomicUsize,
+        Ordering::{Acquire, Relaxed, Release},
+    },
+};
+
+const SPARES: usize = 1024;
+const SPARE_STUB_SIZE: usize = 16;
+
+/// Where one function's calls go.
+pub struct Slot {
+    /// The driver's function, or 0 until it is known.
+    real: AtomicUsize,
+    /// Our function that is called instead, or 0.
+    hook: AtomicUsize,
+    gated: AtomicBool,
+    per_thread_stream: AtomicBool,
+}
+
+static SLOTS: [Slot; EXPORTS + SPARES] = [const { Slot::new() }; _];
+
+macro_rules! exports {
+    ($($slot:literal $name:ident)*) => {
+        const EXPORTS: usize = [$($slot),*].len();
+
+        /// The exported names, sorted and each ending in a NUL. The index is the slot's.
+        pub static NAMES: [&str; EXPORTS] = [$(concat!(stringify!($name), "\0")),*];
+        static STUBS: [extern "C" fn(); EXPORTS] = [$($name),*];
+
+        $(
+            // SAFETY: it takes the name of the driver's function, and leaves every argument in place.
+            #[unsafe(no_mangle)]
+            #[unsafe(naked)]
+            extern "C" fn $name() {
+                naked_asm!(
+                    "lea r11, [rip + {slots} + {offset}]",
+                    "jmp {entry}",
+                    slots = sym SLOTS,
+                    offset = const $slot * size_of::<Slot>(),
+                    entry = sym entry,
+                )
+            }
+        )*
+    };
+}
+
+include!(concat!(env!("OUT_DIR"), "/exports.rs"));
+
+/// `SPARES` stubs, `SPARE_STUB_SIZE` bytes apart.
+// SAFETY: each is the same as an export.
+#[unsafe(naked)]
+extern "C" fn spare_stubs() {
+    naked_asm!(
+        "2:",
+        ".set .Lspare, 0",
+        ".rept {spares}",
+        "lea r11, [rip + {slots} + ({exports} + .Lspare) * {slot_size}]",
+        "jmp {entry}",
+        ".set .Lspare, .Lspare + 1",
+        ".org 2b + .Lspare * {stub_size}, 0xcc",
+        ".endr",
+        spares = const SPARES,
+        exports = const EXPORTS,
+        slots = sym SLOTS,
+        slot_size = const size_of::<Slot>(),
+        stub_size = const SPARE_STUB_SIZE,
+        entry = sym entry,
+    )
+}
+
+impl Slot {
+    const fn new() -> Self {
+        Self {
+            real: AtomicUsize::new(0),
+            hook: AtomicUsize::new(0),
+            gated: AtomicBool::new(false),
+            per_thread_stream: AtomicBool::new(false),
+        }
+    }
+
+    /// The driver's function.
+    pub fn real(&self) -> usize {
+        self.real.load(Acquire)
+    }
+
+    /// Whether the null stream means the per-thread one in this variant of the function.
+    pub fn has_per_thread_stream(&self) -> bool {
+        self.per_thread_stream.load(Relaxed)
+    }
+}
+
+/// The slot of an exported name.
+pub fn exported(name: &str) -> Option<usize> {
+    NAMES.binary_search_by(|export| export.trim_end_matches('\0').cmp(name)).ok()
+}
+
+/// A slot that no function has yet.
+pub fn take_spare() -> Option<usize> {
+    static NEXT: AtomicUsize = AtomicUsize::new(EXPORTS);
+    Some(NEXT.fetch_add(1, Relaxed)).filter(|&slot| slot < SLOTS.len())
+}
+
+/// The address that calls through a slot.
+pub fn stub(slot: usize) -> usize {
+    match STUBS.get(slot) {
+        Some(&export) => export as usize,
+        None => spare_stubs as *const () as usize + (slot - EXPORTS) * SPARE_STUB_SIZE,
+    }
+}
+
+/// Points a slot at the driver's function `real`.
+pub fn bind(slot: usize, real: usize) {
+    let name = NAMES.get(slot).map_or("", |name| name.trim_end_matches('\0'));
+    let base = name.strip_suffix("_ptsz").or(name.strip_suffix("_ptds"));
+    let (hook, gated) = hooks::treatment(base.unwrap_or(name));
+    let slot = &SLOTS[slot];
+    slot.hook.store(hook, Relaxed);
+    slot.gated.store(gated, Relaxed);
+    slot.per_thread_stream.store(base.is_some(), Relaxed);
+    slot.real.store(real, Release);
+}
+
+/// Comes back in `rax` and `rdx`.
+#[repr(C)]
+struct Route {
+    target: usize,
+    /// Non-zero if [`after_call`] must follow.
+    entered: usize,
+}
+
+extern "C" fn before_call(slot: &'static Slot) -> Route {
+    let mut real = slot.real();
+    if real == 0 {
+        real = contained(no_driver as *const () as usize, || resolve(slot));
+    }
+    if !runtime::is_active() {
+        return Route { target: real, entered: 0 };
+    }
+    let gated = slot.gated.load(Relaxed);
+    if gated {
+        gate::enter();
+    }
+    let hook = slot.hook.load(Relaxed);
+    let target = if hook != 0 && hooks::prepare(slot) { hook } else { real };
+    Route { target, entered: gated.into() }
+}
+
+extern "C" fn after_call() {
+    gate::leave();
+}
+
+/// The target of a slot that is not bound yet.
+#[cold]
+fn resolve(slot: &Slot) -> usize {
+    match (libcuda::load(), slot.real()) {
+        (None, _) => no_driver as *const () as usize,
+        (Some(_), 0) => not_in_this_driver as *const () as usize,
+        (Some(_), real) => real,
+    }
+}
+
+extern "C" fn no_driver() -> CuResult {
+    Err(Code::NO_DEVICE)
+}
+
+extern "C" fn not_in_this_driver() -> CuResult {
+    Err(Code::NOT_SUPPORTED)
+}
+
+/// Makes the call of the slot in `r11`, between [`before_call`] and [`after_call`].
+///
+/// The frame holds, from `rsp` up: a copy of 128 bytes of stack arguments (the driver's widest
+/// function has 40), 8 vector registers and 6 integer registers.
+// SAFETY: it follows the System V ABI, and the target sees the arguments that the caller passed.
+// Past a shorter argument list, the copy reads the caller's own frames.
+#[unsafe(naked)]
+extern "C" fn entry() {
+    naked_asm!(
+        ".cfi_startproc",
+        "push rbp",
+        ".cfi_def_cfa_offset 16",
+        ".cfi_offset rbp, -16",
+        "mov rbp, rsp",
+        ".cfi_def_cfa_register rbp",
+        "sub rsp, 304",
+        ".irp n, 0,1,2,3,4,5,6,7",
+        "movups [rsp + 128 + 16 * \\n], xmm\\n",
+        ".endr",
+        "mov [rsp + 256], rdi",
+        "mov [rsp + 264], rsi",
+        "mov [rsp + 272], rdx",
+        "mov [rsp + 280], rcx",
+        "mov [rsp + 288], r8",
+        "mov [rsp + 296], r9",
+        "mov rdi, r11",
+        "call {before_call}",
+        "mov r11, rax",
+        "mov r10, rdx",
+        ".irp n, 0,1,2,3,4,5,6,7",
+        "movups xmm8, [rbp + 16 + 16 * \\n]",
+        "movups [rsp + 16 * \\n], xmm8",
+        "movups xmm\\n, [rsp + 128 + 16 * \\n]",
+        ".endr",
+        "mov rdi, [rsp + 256]",
+        "mov rsi, [rsp + 264]",
+        "mov rdx, [rsp + 272]",
+        "mov rcx, [rsp + 280]",
+        "mov r8, [rsp + 288]",
+        "mov r9, [rsp + 296]",
+        "mov [rsp + 256], r10",
+        "call r11",
+        "cmp qword ptr [rsp + 256], 0",
+        "je 2f",
+        "mov [rsp + 256], rax",
+        "call {after_call}",
+        "mov rax, [rsp + 256]",
+        "2:",
+        "leave",
+        ".cfi_def_cfa rsp, 8",
+        "ret",
+        ".cfi_endproc",
+        before_call = sym before_call,
+        after_call = sym after_call,
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_exported_name_finds_its_own_slot() {
+        for (slot, name) in NAMES.iter().enumerate() {
+            assert_eq!(exported(name.trim_end_matches('\0')), Some(slot), "{name}");
+        }
+    }
+}

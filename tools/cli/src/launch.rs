@@ -1,0 +1,83 @@
+//! `gpuckpt run`: becomes the program, with the library preloaded.
+
+use gpuckpt_control::{NO_DRIVER, units};
+use std::{
+    env,
+    ffi::{OsStr, OsString},
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+const SHIM: &str = "libgpuckpt.so";
+
+/// Returns only if the program could not be started, with the reason.
+pub fn exec(words: &[OsString]) -> String {
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
+    if let Err(reason) = find_library().and_then(|library| preload(&mut command, &library)) {
+        return reason;
+    }
+    // Setting these puts the handlers in from the start, so that an early signal kills nothing.
+    for (name, signal) in [("GPUCKPT_SUSPEND_SIGNAL", "USR1"), ("GPUCKPT_RESUME_SIGNAL", "USR2")] {
+        if units::clean(&env::var(name).unwrap_or_default()).is_empty() {
+            command.env(name, signal);
+        }
+    }
+    // The program may be a script that sets up the driver's path, so it is started anyway.
+    if !has_driver() {
+        eprintln!("gpuckpt: {NO_DRIVER}");
+    }
+    format!("cannot run {:?}: {}", words[0], command.exec())
+}
+
+/// Whether the loader finds the driver from here.
+pub fn has_driver() -> bool {
+    // SAFETY: the driver's initialisers have no preconditions, and it is never unloaded.
+    unsafe { libloading::Library::new("libcuda.so.1") }.map(std::mem::forget).is_ok()
+}
+
+fn find_library() -> Result<PathBuf, String> {
+    if let Some(path) = env::var_os("GPUCKPT_LIB").filter(|path| !path.is_empty()) {
+        let tidied = path.to_str().map(|path| units::unquote(path).into());
+        let found = [Some(path.clone()), tidied]
+            .into_iter()
+            .flatten()
+            .find_map(|path| existing(path.into()));
+        return found
+            .ok_or(format!("GPUCKPT_LIB={path:?} is not a file; set it to the path of {SHIM}"));
+    }
+    let executable = env::current_exe().unwrap_or_default();
+    let folder = executable.parent().unwrap_or(Path::new("/"));
+    existing(folder.join(SHIM)).or_else(|| existing(folder.join("../lib").join(SHIM))).ok_or(
+        format!("{SHIM} is neither in {folder:?} nor in ../lib; set GPUCKPT_LIB to its path"),
+    )
+}
+
+fn existing(path: PathBuf) -> Option<PathBuf> {
+    path.canonicalize().ok().filter(|path| path.is_file())
+}
+
+/// The library goes last, so that other interposers wrap it.
+fn preload(command: &mut Command, library: &Path) -> Result<(), String> {
+    let mut append = |name: &str, entry: &OsStr| {
+        let before = env::var_os(name).filter(|list| !list.is_empty());
+        command.env(
+            name,
+            before.into_iter().chain([entry.into()]).collect::<Vec<_>>().join(OsStr::new(":")),
+        );
+    };
+    let text = library.to_string_lossy();
+    match (library.parent(), library.file_name()) {
+        _ if text.contains([':', ';']) => {
+            return Err(format!("the loader cannot take a path with ':' or ';'; move {library:?}"));
+        }
+        // LD_PRELOAD splits at spaces, and the search path does not.
+        (Some(folder), Some(name)) if text.contains(' ') => {
+            append("LD_LIBRARY_PATH", folder.as_os_str());
+            append("LD_PRELOAD", name);
+        }
+        _ => append("LD_PRELOAD", library.as_os_str()),
+    }
+    Ok(())
+}

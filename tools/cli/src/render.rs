@@ -1,0 +1,108 @@
+//! Results as text for people.
+
+use gpuckpt_control::{Allocation, Inspection, State, Status, Timing, Trigger};
+use indicatif::HumanBytes;
+
+/// What a suspend or a resume did.
+pub fn change(before: &Status, after: &Status) -> String {
+    let pid = after.pid;
+    match (before.state, after.state, &after.last_suspend, &after.last_resume) {
+        (State::Running, State::Suspended, Some(last), _) => {
+            format!("suspended {pid}: {}", moved(last))
+        }
+        (State::Suspended, State::Running, _, Some(last)) => {
+            format!("resumed {pid}: {}", moved(last))
+        }
+        _ => format!("{pid} is {}", state(after)),
+    }
+}
+
+pub fn status(status: &Status) -> String {
+    let mut rows = vec![
+        ("pid", status.pid.to_string()),
+        ("state", state(status)),
+        ("held by gpuckpt", HumanBytes(status.tracked_bytes).to_string()),
+        ("left to the driver", format!("{} and the context", HumanBytes(status.driver_bytes))),
+        ("host image", HumanBytes(status.image_bytes).to_string()),
+        ("suspend signal", trigger(&status.suspend_signal)),
+        ("resume signal", trigger(&status.resume_signal)),
+        ("cycles", status.cycles.to_string()),
+    ];
+    rows.extend(status.last_suspend.as_ref().map(|last| ("last suspend", phases(last))));
+    rows.extend(status.last_resume.as_ref().map(|last| ("last resume", phases(last))));
+    rows.extend(status.last_error.as_deref().map(|error| ("last error", plain(error))));
+    rows.iter().map(|(label, value)| format!("{label:20}{value}")).collect::<Vec<_>>().join("\n")
+}
+
+pub fn inspection(inspection: &Inspection) -> String {
+    let mut lines = vec![status(&inspection.status), String::new()];
+    lines.push(format!("{:18}{:>4}{:>13}  UPLOADED BY THE HOST", "ADDRESS", "GPU", "SIZE"));
+    for allocation in &inspection.allocations {
+        let Allocation { address, device, size, .. } = allocation;
+        let size = HumanBytes(*size).to_string();
+        lines.push(format!("{address:<#18x}{device:>4}{size:>13}  {}", uploads(allocation)));
+    }
+    lines.push(format!("\n{:18}{:>4}{:>13}  COUNT", "LEFT TO THE DRIVER", "GPU", "SIZE"));
+    for left in &inspection.left_to_driver {
+        let size = HumanBytes(left.bytes).to_string();
+        lines.push(format!("{:18}{:>4}{size:>13}  {}", left.reason, left.device, left.count));
+    }
+    lines.join("\n")
+}
+
+pub fn list(rows: &[(Status, String)]) -> String {
+    if rows.is_empty() {
+        return "No process is using CUDA under gpuckpt. Start one with `gpuckpt run -- COMMAND`."
+            .into();
+    }
+    let mut lines = vec![format!("{:>8}  {:11}{:>12}  COMMAND", "PID", "STATE", "MEMORY")];
+    for (status, command) in rows {
+        let (state, size) =
+            (status.state.to_string(), HumanBytes(status.tracked_bytes).to_string());
+        lines.push(format!("{:>8}  {state:11}{size:>12}  {}", status.pid, plain(command)));
+    }
+    lines.join("\n")
+}
+
+fn state(status: &Status) -> String {
+    match &status.phase {
+        Some(phase) => format!("{} ({phase})", status.state),
+        None if status.context_kept => format!("{} (context kept)", status.state),
+        None => status.state.to_string(),
+    }
+}
+
+fn trigger(trigger: &Trigger) -> String {
+    match &trigger.signal {
+        Some(signal) if trigger.active => signal.clone(),
+        Some(signal) => format!("off (the application handles or ignores {signal})"),
+        None => "off".into(),
+    }
+}
+
+fn moved(timing: &Timing) -> String {
+    format!("{} in {:.3} s", HumanBytes(timing.bytes), timing.seconds)
+}
+
+fn phases(timing: &Timing) -> String {
+    let phases: Vec<_> =
+        timing.phases.iter().map(|p| format!("{} {:.3}", p.name, p.seconds)).collect();
+    format!("{} ({})", moved(timing), phases.join(", "))
+}
+
+fn uploads(allocation: &Allocation) -> String {
+    let bytes = HumanBytes(allocation.uploads.iter().map(|upload| upload.size).sum());
+    let more = if allocation.uploads_partial { " or more" } else { "" };
+    match &allocation.uploads[..] {
+        [] => "-".into(),
+        [only] => format!("{bytes} at offset {:#x}", only.offset),
+        all => format!("{bytes} in {} ranges{more}", all.len()),
+    }
+}
+
+/// Text from elsewhere, made harmless to a terminal.
+fn plain(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() })
+        .collect()
+}
