@@ -1,0 +1,35 @@
+PYTHON ?= python3
+RELEASE := target/release
+VENV := .venv/bin
+
+.PHONY: build demo test lint dist
+
+build:
+	cargo build --release --locked
+	mkdir -p $(RELEASE)/sim
+	ln -sf ../libsimcuda.so $(RELEASE)/sim/libcuda.so.1
+
+demo: build
+	$(RELEASE)/gpuckpt-demo "$(CURDIR)/$(RELEASE)/sim"
+
+test: lint build
+	cargo test --locked
+	$(VENV)/pytest
+
+lint: $(VENV)/pytest
+	cargo fmt --check
+	cargo clippy --all-targets --locked -- -D warnings
+	$(VENV)/ruff format --check
+	$(VENV)/ruff check
+	$(VENV)/mypy
+
+# The binaries that the GPU tests and the benchmark need, for a machine without Rust.
+dist: build
+	mkdir -p dist/sim
+	cp $(RELEASE)/libsimcuda.so dist/sim/libcuda.so.1
+	cp $(addprefix $(RELEASE)/,libgpuckpt.so gpuckpt gpuckpt-demo) dist/
+
+$(VENV)/pytest: tests/requirements.txt
+	$(PYTHON) -m venv .venv
+	$(VENV)/pip install --quiet --requirement $<
+	touch $@

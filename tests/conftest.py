@@ -1,0 +1,97 @@
+"""Chooses the driver, and starts programs under the real libgpuckpt.so."""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import cloudpickle
+import pytest
+
+from tests import support
+from tools.devkit import product
+from tools.devkit.cuda import Cuda
+from tools.devkit.remote import Remote
+
+cloudpickle.register_pickle_by_value(support)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use the real driver")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        os.environ["LD_LIBRARY_PATH"] = str(product.SIMULATED_DRIVER)
+
+
+def pytest_collection_modifyitems(config, items):
+    other = "sim" if config.getoption("--gpu") else "gpu"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
+    items[:] = [item for item in items if not item.get_closest_marker(other)]
+    for item in items:
+        # The programs then need not import pytest.
+        cloudpickle.register_pickle_by_value(sys.modules[item.module.__name__])
+
+
+@pytest.fixture(scope="session")
+def on_gpu(pytestconfig):
+    return pytestconfig.getoption("--gpu")
+
+
+@pytest.fixture
+def start():
+    """Starts a program that does as it is told. It ends with the test."""
+    with contextlib.ExitStack() as programs:
+
+        def start(preload=True, cuda=True, **options):
+            program = programs.enter_context(Remote(preload, **options))
+            program(Cuda.start if cuda else lambda cu: None)
+            return program
+
+        yield start
+
+
+@pytest.fixture
+def app(start):
+    return start()
+
+
+@pytest.fixture(params=[True, False], ids=["preloaded", "plain"])
+def either(start, request):
+    """A program with the library, and one without: both must behave alike."""
+    return start(preload=request.param)
+
+
+@pytest.fixture
+def spawn():
+    """Starts any command, with pipes. It ends with the test."""
+    with contextlib.ExitStack() as programs:
+
+        def spawn(*words, preload=True, **variables):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            env = product.environment(preload, **variables)
+            program = programs.enter_context(subprocess.Popen(words, env=env, **pipes))
+            programs.callback(program.kill)
+            return program
+
+        yield spawn
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    """Compiles one of tests/programs."""
+    folder = tmp_path_factory.mktemp("programs")
+
+    @functools.cache
+    def build(name, shared=False, cuda=False):
+        source, output = Path(__file__).parent / "programs" / f"{name}.c", folder / name
+        flags = ["-shared"] * shared + [product.SIMULATED_DRIVER / "libcuda.so.1"] * cuda
+        subprocess.run(
+            ["cc", "-Wall", "-Werror", "-fPIC", source, "-o", output, *flags], check=True
+        )
+        return str(output)
+
+    return build

@@ -1,0 +1,127 @@
+//! The checkpoint API. As in the real driver, a thread in the target does the work.
+
+use crate::{
+    Out, code, context, ensure, put,
+    world::{DEVICES, world},
+};
+use gpuckpt_cuda::{Code, CuResult, Device, ProcessState};
+use parking_lot::{Condvar, Mutex};
+use std::{
+    io::{self, Read, Write},
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixListener, UnixStream},
+    },
+    path::Path,
+    sync::{
+        Once,
+        atomic::{AtomicU32, Ordering::SeqCst},
+    },
+    thread,
+};
+
+/// The process that called `cuInit`. A forked child cannot use CUDA.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+static STATE: Mutex<ProcessState> = Mutex::new(ProcessState::RUNNING);
+static CHANGED: Condvar = Condvar::new();
+
+const GET_STATE: u8 = 0;
+const LOCK: u8 = 1;
+const CHECKPOINT: u8 = 2;
+const RESTORE: u8 = 3;
+const UNLOCK: u8 = 4;
+
+/// Fails a call before `cuInit`, and holds it while the process is locked.
+pub fn admit(name: &str) -> CuResult {
+    if ["cuCheckpoint", "cuDriverGetVersion", "cuGetProcAddress"]
+        .iter()
+        .any(|start| name.starts_with(start))
+    {
+        return Ok(());
+    }
+    let owner = OWNER.load(SeqCst);
+    ensure(owner == std::process::id() || (owner == 0 && name == "cuInit"), Code::NOT_INITIALIZED)?;
+    CHANGED.wait_while(&mut STATE.lock(), |state| *state != ProcessState::RUNNING);
+    Ok(())
+}
+
+pub fn is_checkpointed() -> bool {
+    *STATE.lock() == ProcessState::CHECKPOINTED
+}
+
+fn address(pid: u32) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("simcuda/{pid}"))
+}
+
+pub fn start() {
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| {
+        OWNER.store(std::process::id(), SeqCst);
+        let listener = UnixListener::bind_addr(&address(std::process::id()).unwrap()).unwrap();
+        let serve = move || listener.incoming().for_each(|stream| drop(stream.and_then(answer)));
+        thread::Builder::new().name("sim-checkpoint".into()).spawn(serve).unwrap();
+    });
+}
+
+fn answer(mut stream: UnixStream) -> io::Result<()> {
+    let mut action = [0];
+    stream.read_exact(&mut action)?;
+    let error = act(action[0]).err().map_or(0, |code| code.0.get());
+    stream.write_all([error, STATE.lock().0].map(u32::to_le_bytes).as_flattened())
+}
+
+fn act(action: u8) -> CuResult {
+    let (from, to) = match action {
+        LOCK => (ProcessState::RUNNING, ProcessState::LOCKED),
+        CHECKPOINT => (ProcessState::LOCKED, ProcessState::CHECKPOINTED),
+        RESTORE => (ProcessState::CHECKPOINTED, ProcessState::LOCKED),
+        UNLOCK => (ProcessState::LOCKED, ProcessState::RUNNING),
+        _ => return Ok(()),
+    };
+    ensure(*STATE.lock() == from, Code::ILLEGAL_STATE)?;
+    *STATE.lock() = to;
+    CHANGED.notify_all();
+    if action == LOCK {
+        let contexts: Vec<_> = world().contexts.keys().copied().collect();
+        contexts.into_iter().for_each(context::drain);
+    } else if action == CHECKPOINT {
+        let mut world = world();
+        world.checkpointed_bytes = (0..DEVICES).map(|device| world.used(Device(device))).sum();
+    }
+    Ok(())
+}
+
+fn ask(pid: u32, action: u8) -> Result<ProcessState, Code> {
+    ensure(Path::new(&format!("/proc/{pid}")).exists(), Code::OPERATING_SYSTEM)?;
+    let exchange = || {
+        let (mut stream, mut reply) = (UnixStream::connect_addr(&address(pid)?)?, [[0; 4]; 2]);
+        stream.write_all(&[action])?;
+        stream.read_exact(reply.as_flattened_mut()).map(|()| reply.map(u32::from_le_bytes))
+    };
+    match exchange().or(Err(Code::NOT_INITIALIZED))? {
+        [0, state] => Ok(ProcessState(state)),
+        [error, _] => Err(code(error)),
+    }
+}
+
+api! {
+    fn cuCheckpointProcessGetState(pid: u32, state: Out<ProcessState>) {
+        put(state, ask(pid, GET_STATE)?)
+    }
+
+    fn cuCheckpointProcessLock(pid: u32, _args: usize) {
+        ask(pid, LOCK).map(drop)
+    }
+
+    fn cuCheckpointProcessCheckpoint(pid: u32, _args: usize) {
+        ask(pid, CHECKPOINT).map(drop)
+    }
+
+    fn cuCheckpointProcessRestore(pid: u32, _args: usize) {
+        ask(pid, RESTORE).map(drop)
+    }
+
+    fn cuCheckpointProcessUnlock(pid: u32, _args: usize) {
+        ask(pid, UNLOCK).map(drop)
+    }
+}

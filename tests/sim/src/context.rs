@@ -1,0 +1,154 @@
+//! Devices and contexts.
+
+use crate::{
+    Host, Out, ensure, put,
+    queue::Marker,
+    world::{CONTEXT_STACK, ContextState, DEVICES, check_device, current_handle, world},
+};
+use gpuckpt_cuda::{Code, Context, CuResult, Device};
+
+fn primary(device: Device) -> Result<Context, Code> {
+    check_device(device).map(|()| Context(0x100 + device.0 as usize))
+}
+
+/// Waits for the work that is queued in `context`.
+pub fn drain(context: Context) {
+    let markers = world().markers(context);
+    markers.iter().for_each(Marker::wait);
+}
+
+/// Frees what the context owns. Memory from `cuMemCreate` belongs to no context.
+fn destroy(context: Context) -> CuResult {
+    drain(context);
+    let mut world = world();
+    world.contexts.remove(&context).ok_or(Code::INVALID_CONTEXT)?;
+    world.streams.retain(|_, stream| stream.context != context);
+    world.default_streams.retain(|(owner, ..)| *owner != context);
+    let owned: Vec<_> =
+        world.mappings.extract_if(.., |_, mapping| mapping.owner == Some(context)).collect();
+    for (address, _) in owned {
+        world.reservations.remove(&address);
+    }
+    Ok(())
+}
+
+api! {
+    fn cuInit(flags: u32) {
+        ensure(flags == 0, Code::INVALID_VALUE)?;
+        crate::checkpoint::start();
+        Ok(())
+    }
+
+    fn cuDriverGetVersion(version: Out<i32>) {
+        put(version, 13000)
+    }
+
+    fn cuDeviceGetCount(count: Out<i32>) {
+        put(count, DEVICES)
+    }
+
+    fn cuDeviceGetName(name: Host, len: i32, device: Device) {
+        check_device(device).and_then(|()| write_text(name, len, "Simulated GPU"))
+    }
+
+    fn cuDeviceGetPCIBusId(id: Host, len: i32, device: Device) {
+        check_device(device).and_then(|()| write_text(id, len, &format!("FFFF:{:02X}:00.0", device.0)))
+    }
+
+    fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: Device) {
+        check_device(device)?;
+        put(value, match attribute {
+            14 => 512,
+            102 | 103 | 110 | 116 => 1,
+            _ => 0,
+        })
+    }
+
+    fn cuDevicePrimaryCtxRetain(context: Out<Context>, device: Device) {
+        let (handle, mut world) = (primary(device)?, world());
+        put(context, handle)?;
+        world.contexts.entry(handle).or_insert(ContextState::on(device));
+        world.retains[device.0 as usize] += 1;
+        Ok(())
+    }
+
+    fn cuDevicePrimaryCtxRelease_v2(device: Device) {
+        let context = primary(device)?;
+        let left = {
+            let retains = &mut world().retains[device.0 as usize];
+            *retains = retains.checked_sub(1).ok_or(Code::INVALID_CONTEXT)?;
+            *retains
+        };
+        if left == 0 {
+            let _ = destroy(context);
+        }
+        Ok(())
+    }
+
+    fn cuDevicePrimaryCtxReset_v2(device: Device) {
+        let _ = destroy(primary(device)?);
+        Ok(())
+    }
+
+    fn cuDevicePrimaryCtxGetState(device: Device, flags: Out<u32>, active: Out<i32>) {
+        put(flags, 0)?;
+        put(active, world().contexts.contains_key(&primary(device)?).into())
+    }
+
+    fn cuCtxCreate_v2(context: Out<Context>, _flags: u32, device: Device) {
+        check_device(device)?;
+        let mut world = world();
+        let handle = Context(world.new_id());
+        put(context, handle)?;
+        world.contexts.insert(handle, ContextState::on(device));
+        CONTEXT_STACK.with_borrow_mut(|stack| stack.push(handle));
+        Ok(())
+    }
+
+    fn cuCtxDestroy_v2(context: Context) {
+        destroy(context)?;
+        CONTEXT_STACK.with_borrow_mut(|stack| stack.pop_if(|top| *top == context));
+        Ok(())
+    }
+
+    fn cuCtxSetCurrent(context: Context) {
+        CONTEXT_STACK.with_borrow_mut(|stack| {
+            stack.pop();
+            stack.extend(Some(context).filter(|context| context.0 != 0));
+        });
+        Ok(())
+    }
+
+    fn cuCtxPushCurrent_v2(context: Context) {
+        ensure(world().contexts.contains_key(&context), Code::INVALID_CONTEXT)?;
+        CONTEXT_STACK.with_borrow_mut(|stack| stack.push(context));
+        Ok(())
+    }
+
+    fn cuCtxPopCurrent_v2(context: Out<Context>) {
+        let popped = CONTEXT_STACK.with_borrow_mut(Vec::pop).ok_or(Code::INVALID_CONTEXT)?;
+        put(context, popped).or(Ok(()))
+    }
+
+    fn cuCtxGetCurrent(context: Out<Context>) {
+        put(context, current_handle().unwrap_or_default())
+    }
+
+    fn cuCtxGetDevice(device: Out<Device>) {
+        let context = current_handle().ok_or(Code::INVALID_CONTEXT)?;
+        put(device, world().contexts.get(&context).ok_or(Code::CONTEXT_IS_DESTROYED)?.device)
+    }
+
+    fn cuCtxSynchronize() {
+        let (context, _) = world().current()?;
+        world().disturb_captures(|owner, _| owner == context)?;
+        drain(context);
+        world().current().map(drop)
+    }
+}
+
+fn write_text(to: Host, len: i32, text: &str) -> CuResult {
+    ensure(len as usize > text.len(), Code::INVALID_VALUE)?;
+    to.slice_mut(text.len() + 1).copy_from_slice(format!("{text}\0").as_bytes());
+    Ok(())
+}

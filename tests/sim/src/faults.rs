@@ -1,0 +1,84 @@
+//! What tests use to make calls fail or stall, and to look inside.
+
+use crate::{Text, code, world::world};
+use gpuckpt_cuda::CuResult;
+use parking_lot::{Condvar, Mutex};
+use std::collections::BTreeMap;
+
+#[derive(Default)]
+struct Script {
+    calls: u64,
+    /// By the call's number.
+    failures: BTreeMap<u64, u32>,
+    paused: bool,
+}
+
+/// By function. `*` counts every call.
+static SCRIPTS: Mutex<BTreeMap<String, Script>> = Mutex::new(BTreeMap::new());
+static UNPAUSED: Condvar = Condvar::new();
+
+pub fn intercept(name: &str) -> CuResult {
+    let mut scripts = SCRIPTS.lock();
+    let failures = ["*", name].map(|name| {
+        let script = scripts.entry(name.into()).or_default();
+        script.calls += 1;
+        script.failures.remove(&script.calls)
+    });
+    UNPAUSED.wait_while(&mut scripts, |scripts| scripts[name].paused);
+    failures.into_iter().flatten().next().map_or(Ok(()), |number| Err(code(number)))
+}
+
+fn script<T>(name: Text, change: impl FnOnce(&mut Script) -> T) -> T {
+    change(SCRIPTS.lock().entry(name.read()).or_default())
+}
+
+/// Makes the `nth` call of a function from now on, counted from 1, return `code`. 0 clears all.
+// SAFETY: here and below, nothing else has the name.
+#[unsafe(no_mangle)]
+extern "C" fn simFail(name: Text, nth: u64, code: u32) {
+    script(name, |script| match nth {
+        0 => script.failures.clear(),
+        _ => drop(script.failures.insert(script.calls + nth, code)),
+    });
+}
+
+/// Makes calls of a function wait, or go on.
+#[unsafe(no_mangle)]
+extern "C" fn simPause(name: Text, paused: bool) {
+    script(name, |script| script.paused = paused);
+    UNPAUSED.notify_all();
+}
+
+/// How many calls of a function have begun.
+#[unsafe(no_mangle)]
+extern "C" fn simCalls(name: Text) -> u64 {
+    script(name, |script| script.calls)
+}
+
+/// The device memory that the process holds.
+#[unsafe(no_mangle)]
+extern "C" fn simUsedBytes() -> usize {
+    match crate::checkpoint::is_checkpointed() {
+        true => 0,
+        false => (0..crate::world::DEVICES)
+            .map(|device| world().used(gpuckpt_cuda::Device(device)))
+            .sum(),
+    }
+}
+
+/// The bytes that the driver's latest checkpoint had to move.
+#[unsafe(no_mangle)]
+extern "C" fn simCheckpointedBytes() -> usize {
+    world().checkpointed_bytes
+}
+
+/// How many streams, events, pinned ranges, reservations and handles exist.
+#[unsafe(no_mangle)]
+extern "C" fn simObjects() -> usize {
+    let world = world();
+    world.streams.len()
+        + world.events.len()
+        + world.pinned.len()
+        + world.reservations.len()
+        + world.handles.len()
+}

@@ -1,0 +1,81 @@
+//! The kernels of `tools/devkit/kernels.ptx`, on the CPU. A module's code is not looked at.
+
+use crate::{
+    Host, Out, Text, ensure,
+    memory::{READ, WRITE},
+    put,
+    world::world,
+};
+use gpuckpt_cuda::{Address, Code, CuResult, Device, Span, Stream};
+use std::{sync::Arc, time::Duration};
+
+/// Every kernel takes four 64-bit parameters.
+type Kernel = fn(Device, [u64; 4]) -> CuResult;
+
+const KERNELS: &[(&str, Kernel)] = &[
+    ("fill", |device, [address, count, seed, _]| {
+        each_word(device, address, count, WRITE, |index, _| mix(seed.wrapping_add(index)))
+    }),
+    ("stir", |device, [address, count, salt, _]| {
+        each_word(device, address, count, WRITE, |_, word| mix(word.wrapping_add(salt)))
+    }),
+    ("check", |device, [address, count, seed, counter]| {
+        let mut wrong = 0;
+        each_word(device, address, count, READ, |index, word| {
+            wrong += u64::from(word != mix(seed.wrapping_add(index)));
+            word
+        })?;
+        each_word(device, counter, 1, WRITE, |_, before| before + wrong)
+    }),
+    ("spin", |_, [_, _, nanoseconds, _]| {
+        std::thread::sleep(Duration::from_nanos(nanoseconds));
+        Ok(())
+    }),
+];
+
+/// SplitMix64's output function.
+fn mix(mut word: u64) -> u64 {
+    word = (word ^ (word >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    word = (word ^ (word >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    word ^ (word >> 31)
+}
+
+fn each_word(
+    device: Device,
+    address: Address,
+    count: u64,
+    access: u32,
+    mut new: impl FnMut(u64, u64) -> u64,
+) -> CuResult {
+    let span = Span { address, len: count as usize * 8 };
+    let pieces = world().resolve(span, device, access).ok_or(Code::ILLEGAL_ADDRESS)?;
+    pieces.each(|offset, piece| {
+        for (index, word) in (offset as u64 / 8..).zip(piece.as_chunks_mut().0) {
+            *word = new(index, u64::from_le_bytes(*word)).to_le_bytes();
+        }
+    });
+    Ok(())
+}
+
+api! {
+    fn cuModuleLoadData(module: Out<usize>, _code: Host) {
+        world().current().and_then(|_| put(module, 1))
+    }
+
+    fn cuModuleGetFunction(function: Out<usize>, _module: usize, name: Text) {
+        let name = name.read();
+        put(function, 1 + KERNELS.iter().position(|(known, _)| *known == name).ok_or(Code::NOT_FOUND)?)
+    }
+
+    fn cuLaunchKernel(
+        function: usize, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
+        _shared: u32, stream: Stream, parameters: Host, extra: usize
+    ) {
+        ensure(![grid_x, grid_y, grid_z, block_x, block_y, block_z].contains(&0) && extra == 0, Code::INVALID_VALUE)?;
+        let (_, kernel) = *KERNELS.get(function.wrapping_sub(1)).ok_or(Code::INVALID_HANDLE)?;
+        let parameters = parameters.read::<[Host; 4]>().map(Host::read);
+        let mut world = world();
+        let (_, device) = world.current()?;
+        world.submit(stream, Arc::new(move || kernel(device, parameters)))
+    }
+}

@@ -1,0 +1,89 @@
+//! A simulated `libcuda.so.1`, for tests and for the demo on a machine without a GPU.
+//!
+//! It has two devices. Their memory holds real bytes and comes poisoned, streams run on threads of
+//! their own, and a touch of an unmapped range faults the context. `faults` makes any call fail.
+
+/// Exports driver functions, and lists them in the module's `TABLE` for `cuGetProcAddress`.
+macro_rules! api {
+    ($($(#[$doc:meta])* fn $name:ident($($arg:ident: $ty:ty),*) $body:block)*) => {
+        pub const TABLE: &[(&str, *const ())] = &[$((stringify!($name), $name as *const ())),*];
+
+        $(
+            $(#[$doc])*
+            // SAFETY: nothing else in the library has the name.
+            #[unsafe(no_mangle)]
+            extern "C" fn $name($($arg: $ty),*) -> gpuckpt_cuda::CuResult {
+                crate::faults::intercept(stringify!($name))?;
+                crate::checkpoint::admit(stringify!($name))?;
+                $body
+            }
+        )*
+    };
+}
+
+mod checkpoint;
+mod context;
+mod copy;
+mod faults;
+mod kernel;
+mod lookup;
+mod memory;
+mod queue;
+mod stream;
+mod world;
+
+use gpuckpt_cuda::{Code, CuResult};
+use std::{
+    ffi::{CStr, c_char},
+    num::NonZeroU32,
+};
+
+/// An output parameter.
+type Out<'a, T> = Option<&'a mut T>;
+
+fn put<T>(out: Out<T>, value: T) -> CuResult {
+    *out.ok_or(Code::INVALID_VALUE)? = value;
+    Ok(())
+}
+
+fn ensure(condition: bool, code: Code) -> CuResult {
+    if condition { Ok(()) } else { Err(code) }
+}
+
+/// An error that `Code` has no name for.
+const fn code(number: u32) -> Code {
+    Code(NonZeroU32::new(number).unwrap())
+}
+
+/// A C string argument. Only C callers make one.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Text(*const c_char);
+
+impl Text {
+    fn read(self) -> String {
+        // SAFETY: the API has callers pass a C string.
+        unsafe { CStr::from_ptr(self.0) }.to_string_lossy().into_owned()
+    }
+}
+
+/// A host address or an array argument. Only C callers make one.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Host(usize);
+
+impl Host {
+    fn slice<'a, T>(self, len: usize) -> &'a [T] {
+        // SAFETY: the API has callers pass `len` elements, and keep them until the work is done.
+        unsafe { std::slice::from_raw_parts(self.0 as *const T, len) }
+    }
+
+    fn slice_mut<'a, T>(self, len: usize) -> &'a mut [T] {
+        // SAFETY: as above, and they leave an output alone until then.
+        unsafe { std::slice::from_raw_parts_mut(self.0 as *mut T, len) }
+    }
+
+    fn read<T: Copy>(self) -> T {
+        self.slice(1)[0]
+    }
+}

@@ -1,0 +1,71 @@
+"""Helpers of the end-to-end tests. Those that take `cu` run inside a program."""
+
+import ctypes
+import threading
+import time
+
+from tools.devkit.cuda import Cuda, KiB, MiB
+from tools.devkit.product import gpuckpt
+
+# Below, at and off the mapping granularity, and over several transfers.
+SIZES = (64 * KiB, 2 * MiB, 5 * MiB + 8, 22 * MiB)
+TRACKED = 30 * MiB
+
+INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 1, 2, 3, 201
+ILLEGAL_STATE, NOT_READY, ILLEGAL_ADDRESS, NOT_SUPPORTED = 401, 600, 700, 801
+CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, UNKNOWN = 900, 901, 999
+GLOBAL, THREAD_LOCAL, RELAXED = range(3)
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+def status(app):
+    return gpuckpt("status", app.pid)
+
+
+def await_state(app, state):
+    eventually(lambda: status(app)["state"] == state)
+
+
+def cycle(app, *flags):
+    assert gpuckpt("suspend", app.pid, *flags)["state"] == "suspended"
+    assert gpuckpt("resume", app.pid)["state"] == "running"
+
+
+def fill(app):
+    return app(Cuda.filled, *SIZES)
+
+
+def intact(app, buffers):
+    return app(Cuda.wrong_words, buffers) == 0
+
+
+def sim(cu, function, name="", *numbers):
+    """Call one of the simulated driver's controls."""
+    control = getattr(cu.library, f"sim{function}")
+    control.restype = ctypes.c_uint64
+    return control(name.encode(), *map(ctypes.c_uint64, numbers))
+
+
+def in_thread(cu, work):
+    """Start `work` on a thread of the program, and return a function that waits for its result."""
+    results = []
+
+    def run():
+        cu.cuCtxSetCurrent(cu.context)
+        results.append(work())
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return lambda: thread.join() or results[0]
+
+
+def end_capture(cu, stream, name="cuStreamEndCapture"):
+    """The call's result, and the graph."""
+    graph = ctypes.c_uint64()
+    return cu.code(name, stream, ctypes.byref(graph)), graph.value

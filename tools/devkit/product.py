@@ -1,0 +1,44 @@
+"""The built library and command."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+# `make dist` is for machines that cannot build.
+BINARIES = ROOT / ("target/release" if (ROOT / "target/release").exists() else "dist")
+SHIM = BINARIES / "libgpuckpt.so"
+COMMAND = BINARIES / "gpuckpt"
+SIMULATED_DRIVER = BINARIES / "sim"
+
+
+def environment(preload: bool, **variables: object) -> dict[str, str]:
+    """This process's environment, for a program with or without the library."""
+    extra = {"PYTHONPATH": ROOT, **({"LD_PRELOAD": SHIM} if preload else {}), **variables}
+    return {**os.environ, **{name: str(value) for name, value in extra.items()}}
+
+
+def run(*words: object, **options: Any) -> subprocess.CompletedProcess[str]:
+    """Run the command, whatever comes of it."""
+    return subprocess.run([COMMAND, *map(str, words)], capture_output=True, text=True, **options)
+
+
+def gpuckpt(*words: object) -> Any:
+    """Run the command, which must succeed, and return its JSON."""
+    done = run(*words, "--json")
+    if done.returncode:
+        raise RuntimeError(f"exit {done.returncode}: {done.stderr}")
+    return json.loads(done.stdout)
+
+
+def host_bytes(pid: int, field: str = "VmRSS") -> int:
+    """One of the memory figures in /proc/PID/status."""
+    return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) << 10
+
+
+def gpu_used_mib() -> int:
+    """The memory in use on all GPUs, by any process."""
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return sum(map(int, subprocess.check_output(query).split()))
