@@ -1,0 +1,1 @@
+"""The benchmark. Run `python3 -m bench --help` in the repository's root."""

@@ -1,0 +1,61 @@
+"""Measure the link, the stock driver and gpuckpt in one run, and write the figures as JSON."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+from bench import cycles, link, overhead, tables
+from bench.workloads import ROWS
+from tools.devkit.cuda import Cuda, CudaError
+
+
+def machine() -> cycles.Json:
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    gpu, driver = subprocess.check_output(query, text=True).splitlines()[0].split(", ")
+    cores = len(os.sched_getaffinity(0))
+    return {
+        "gpu": gpu,
+        "driver": driver,
+        "cores": cores,
+        "kernel": platform.release().split("-")[0],
+    }
+
+
+def main() -> None:
+    known = [*ROWS, *overhead.MEASUREMENTS]
+    parser = argparse.ArgumentParser("python3 -m bench", description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(known)} (default: all)")
+    parser.add_argument("--cycles", type=int, default=4, help="for gpuckpt (default: 4)")
+    parser.add_argument("--stock-cycles", type=int, default=2, help="0 skips it (default: 2)")
+    parser.add_argument(
+        "--out", type=Path, default=Path("results.json"), help="default: results.json"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.rows) - set(known):
+        parser.error(f"no row {', '.join(sorted(unknown))}; there are {', '.join(known)}")
+    if arguments.cycles < 2 or arguments.stock_cycles < 0:
+        parser.error("--cycles must be at least 2, and --stock-cycles at least 0")
+    try:
+        cu = Cuda()
+        cu.cuInit(0)
+        results = {"machine": machine(), "link": link.measure(), "rows": {}}
+    except (OSError, CudaError) as error:
+        sys.exit(f"bench: this needs an NVIDIA GPU, its driver and nvidia-smi: {error}")
+
+    for row in arguments.rows or known:
+        print(f"measuring {row}", file=sys.stderr, flush=True)
+        if row in ROWS:
+            results["rows"][row] = cycles.measure(cu, row, arguments.cycles, arguments.stock_cycles)
+        else:
+            results[row] = overhead.MEASUREMENTS[row]()
+        rounded = json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 6))
+        arguments.out.write_text(json.dumps(rounded, indent=1) + "\n")
+    print(tables.markdown(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Times suspends and resumes of one workload, by the stock driver and by gpuckpt."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+from bench.workloads import ROWS
+from tools.devkit.cuda import Cuda, CudaError, MiB
+from tools.devkit.product import gpu_used_mib, gpuckpt, host_bytes
+from tools.devkit.remote import Remote
+
+Json = dict[str, Any]
+
+
+def timed(work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = work(*arguments)
+    return time.perf_counter() - start, result
+
+
+def load(cu: Cuda, row: str) -> None:
+    workload, arguments = ROWS[row]
+    vars(cu)["workload"] = workload(cu, *arguments)
+
+
+def on_workload(cu: Cuda, method: str) -> Any:
+    return getattr(vars(cu)["workload"], method)()
+
+
+def by_driver(cu: Cuda, action: str, pid: int) -> Json:
+    """The stock driver's API, called from outside, as cuda-checkpoint calls it."""
+    phases = {}
+    for step in {"suspend": ("Lock", "Checkpoint"), "resume": ("Restore", "Unlock")}[action]:
+        phases[step.lower()], code = timed(cu.checkpoint, step, pid)
+        if code:
+            raise CudaError(step, code)
+    return {"seconds": sum(phases.values()), "phases": phases}
+
+
+def by_gpuckpt(action: str, pid: int) -> Json:
+    """The command, timed from its start to its exit."""
+    seconds, status = timed(gpuckpt, action, pid)
+    last = status[f"last_{action}"]
+    phases = {phase["name"]: phase["seconds"] for phase in last["phases"]}
+    return {
+        "seconds": seconds,
+        "phases": phases,
+        "bytes": last["bytes"],
+        "streams": last["streams"],
+    }
+
+
+def run_cycles(row: str, preload: bool, count: int, act: Callable[[str, int], Json]) -> Json:
+    idle, suspends, resumes = gpu_used_mib(), [], []
+    with Remote(preload) as program:
+        program(load, row)
+        result = {"gpu_mib_running": gpu_used_mib() - idle}
+        for turn in range(count):
+            program(on_workload, "change")
+            suspends.append(act("suspend", program.pid))
+            if turn == 0:
+                result["gpu_mib_suspended"] = gpu_used_mib() - idle
+                result["host_mib_suspended"] = host_bytes(program.pid) // MiB
+            resumes.append(act("resume", program.pid))
+            if not program(on_workload, "is_intact"):
+                raise RuntimeError(f"{row}: the memory changed in cycle {turn + 1}")
+        result["host_mib_peak"] = host_bytes(program.pid, "VmHWM") // MiB
+    return {
+        **result,
+        "first_suspend": suspends[0],
+        "suspend": typical(suspends[1:] or suspends),
+        "resume": typical(resumes),
+    }
+
+
+def typical(samples: list[Json]) -> Json:
+    """The median of the whole and of each phase, with every sample's time."""
+    times = [sample["seconds"] for sample in samples]
+    phases = {name: median(s["phases"][name] for s in samples) for name in samples[0]["phases"]}
+    return {**samples[0], "seconds": median(times), "phases": phases, "samples": times}
+
+
+def measure(cu: Cuda, row: str, cycles: int, stock_cycles: int) -> Json:
+    result = {"gpuckpt": run_cycles(row, True, cycles, by_gpuckpt)}
+    if stock_cycles:
+        result["stock"] = run_cycles(row, False, stock_cycles, lambda *a: by_driver(cu, *a))
+    return result

@@ -1,0 +1,97 @@
+"""The benchmark's JSON as Markdown."""
+
+from collections.abc import Iterable, Iterator
+
+from bench.cycles import Json
+
+ACTIONS = ("first_suspend", "suspend", "resume")
+
+
+def table(title: str, header: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return f"### {title}\n\n{body}" if len(lines) > 2 else ""
+
+
+def comparison(row: Json, action: str) -> str:
+    ours = row["gpuckpt"][action]["seconds"]
+    if "stock" not in row:
+        return f"{ours:.2f}"
+    stock = row["stock"][action]["seconds"]
+    return f"{stock:.2f} → {ours:.2f} (**{stock / ours:.1f}x**)"
+
+
+def phases(ours: Json, link: Json) -> list[str]:
+    out, back = ours["suspend"]["phases"], ours["resume"]["phases"]
+    gigabytes = ours["suspend"]["bytes"] / 1e9
+
+    def copy(seconds: float, direction: str) -> str:
+        share = gigabytes / seconds / link[f"{direction}_gb_per_s"]
+        return f"{seconds:.3f} ({share:.0%})" if gigabytes else "-"
+
+    return [
+        copy(ours["first_suspend"]["phases"]["copy_out"], "down"),
+        copy(out["copy_out"], "down"),
+        f"{out['unmap']:.3f}",
+        f"{out['driver_lock'] + out['driver_checkpoint']:.3f}",
+        f"{back['driver_restore'] + back['driver_unlock']:.3f}",
+        copy(back["copy_in"], "up"),
+    ]
+
+
+def memory(row: Json) -> list[str]:
+    ours = row["gpuckpt"]
+    extra = f"{ours['host_mib_peak'] - row['stock']['host_mib_peak']:+}" if "stock" in row else "-"
+    on_gpu = [ours["gpu_mib_running"], ours["suspend"]["bytes"] >> 20, ours["gpu_mib_suspended"]]
+    return [*map(str, on_gpu), str(ours["host_mib_peak"]), extra]
+
+
+def overheads(results: Json) -> Iterator[list[str]]:
+    for threads, kinds in results.get("calls", {}).items():
+        for kind, ns in kinds.items():
+            plain, preloaded = ns["plain"], ns["preloaded"]
+            name = f"A {kind} call, {threads} thread{'s' * (threads != '1')}"
+            yield [name, f"{plain:.1f} ns", f"{preloaded:.1f} ns", f"{preloaded - plain:+.1f} ns"]
+    for mode, token in results.get("tokens", {}).items():
+        times = (
+            ", ".join(f"{1000 * s:.3f}" for s in token[kind]) for kind in ("plain", "preloaded")
+        )
+        yield [f"A token, {mode}", *(f"{ms} ms" for ms in times), f"{token['added_percent']:+.2f}%"]
+
+
+def markdown(results: Json) -> str:
+    machine, link, rows = results["machine"], results["link"], results["rows"].items()
+    parts = [
+        f"{machine['gpu']}, driver {machine['driver']}, {machine['cores']} cores, "
+        f"Linux {machine['kernel']}. The link ran at {link['up_gb_per_s']:.1f} GB/s up and "
+        f"{link['down_gb_per_s']:.1f} GB/s down.\n",
+        table(
+            "Seconds, stock driver → gpuckpt",
+            ["Row", "First suspend", "Repeated suspend", "Resume"],
+            ([name, *(comparison(row, action) for action in ACTIONS)] for name, row in rows),
+        ),
+        table(
+            "gpuckpt's phases in seconds, with each copy's share of the link",
+            ["Row", "First copy out", "Copy out", "Unmap", "Checkpoint", "Restore", "Copy in"],
+            ([name, *phases(row["gpuckpt"], link)] for name, row in rows),
+        ),
+        table(
+            "Memory in MiB",
+            [
+                "Row",
+                "GPU, running",
+                "Fast path",
+                "GPU, suspended",
+                "Host peak",
+                "Over stock's peak",
+            ],
+            ([name, *memory(row)] for name, row in rows),
+        ),
+        table("The cost of preloading", ["", "Plain", "Preloaded", "Added"], overheads(results)),
+    ]
+    if status := results.get("status"):
+        parts.append(
+            f"During a cycle of 32 GiB, the slowest of {status['answers']} `gpuckpt status` "
+            f"commands took {1000 * status['slowest_seconds']:.0f} ms.\n"
+        )
+    return "\n".join(filter(None, parts))
