@@ -33,8 +33,8 @@ def phases(ours: Json, link: Json) -> list[str]:
         copy(ours["first_suspend"]["phases"]["copy_out"], "down"),
         copy(out["copy_out"], "down"),
         f"{out['unmap']:.3f}",
-        f"{out['driver_lock'] + out['driver_checkpoint']:.3f}",
-        f"{back['driver_restore'] + back['driver_unlock']:.3f}",
+        f"{out['shrink'] + out['driver_lock'] + out['driver_checkpoint']:.3f}",
+        f"{back['driver_restore'] + back['driver_unlock'] + back['grow']:.3f}",
         copy(back["copy_in"], "up"),
     ]
 
@@ -42,7 +42,8 @@ def phases(ours: Json, link: Json) -> list[str]:
 def memory(row: Json) -> list[str]:
     ours = row["gpuckpt"]
     extra = f"{ours['host_mib_peak'] - row['stock']['host_mib_peak']:+}" if "stock" in row else "-"
-    on_gpu = [ours["gpu_mib_running"], ours["suspend"]["bytes"] >> 20, ours["gpu_mib_suspended"]]
+    running, fast = ours["gpu_mib_running"], ours["suspend"]["bytes"] >> 20
+    on_gpu = [running, f"{fast} ({fast / running:.0%})", ours["gpu_mib_suspended"]]
     return [*map(str, on_gpu), str(ours["host_mib_peak"]), extra]
 
 

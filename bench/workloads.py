@@ -3,6 +3,9 @@
 A workload's `change` does what happens between two cycles, and `is_intact` checks every byte.
 """
 
+import os
+from typing import Any
+
 from tools.devkit.cuda import Buffer, Cuda, GiB
 
 LAYOUTS = {"large": 4, "small": 4096}
@@ -29,6 +32,61 @@ class Incompressible:
         return self.cu.wrong_words(self.buffers) == 0
 
 
+class Empty(Incompressible):
+    """A context with one small allocation."""
+
+    def __init__(self, cu: Cuda) -> None:
+        self.cu = cu
+        cu.start()
+        self.buffers = cu.filled(8)
+
+
+class Pooled(Incompressible):
+    """The same from a stream-ordered pool."""
+
+    def allocate(self, size: int) -> int:
+        return self.cu.get("cuMemAllocAsync", size, 0)
+
+
+class Expandable(Incompressible):
+    """The same in PyTorch tensors, with expandable segments."""
+
+    def __init__(self, cu: Cuda, gibibytes: int, count: int) -> None:
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        self.tensors: list[Any] = []
+        super().__init__(cu, gibibytes, count)
+
+    def allocate(self, size: int) -> int:
+        import torch
+
+        self.tensors.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+        return int(self.tensors[-1].data_ptr())
+
+
+class Jax:
+    """Random JAX arrays, in a preallocation that is 1 GiB larger."""
+
+    def __init__(self, cu: Cuda, gibibytes: int, count: int) -> None:
+        cu.cuInit(0)
+        share = (gibibytes + 1) * GiB / cu.get("cuDeviceTotalMem_v2", 0)
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.4f}"
+        import jax
+
+        words = gibibytes * GiB // count // 4
+        self.draw = jax.jit(lambda seed: jax.random.bits(jax.random.key(seed), (words,)))
+        self.seeds = range(count)
+        self.change()
+
+    def change(self) -> None:
+        self.seeds = range(self.seeds.stop, self.seeds.stop + len(self.seeds))
+        self.arrays: list[Any] = []
+        self.arrays.extend(self.draw(seed).block_until_ready() for seed in self.seeds)
+
+    def is_intact(self) -> bool:
+        pairs = zip(self.arrays, self.seeds, strict=True)
+        return all((array == self.draw(seed)).all() for array, seed in pairs)
+
+
 class Model:
     """The Llama-shaped model, which answers a prompt between cycles."""
 
@@ -46,10 +104,14 @@ class Model:
 
 
 ROWS: dict[str, tuple[type, tuple[int, ...]]] = {
+    "empty": (Empty, ()),
     **{
         f"{size}g-{layout}": (Incompressible, (size, count))
         for size in (1, 8, 32, 64)
         for layout, count in LAYOUTS.items()
     },
+    "32g-jax": (Jax, (32, 256)),
+    "32g-expandable": (Expandable, (32, 256)),
+    "32g-pool": (Pooled, (32, 256)),
     "llama": (Model, ()),
 }

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -73,8 +74,10 @@ def spawn():
         def spawn(*words, preload=True, **variables):
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             env = product.environment(preload, **variables)
-            program = programs.enter_context(subprocess.Popen(words, env=env, **pipes))
-            programs.callback(program.kill)
+            program = subprocess.Popen(words, env=env, process_group=0, **pipes)
+            programs.enter_context(program)
+            programs.enter_context(contextlib.suppress(ProcessLookupError))
+            programs.callback(os.killpg, program.pid, signal.SIGKILL)
             return program
 
         yield spawn

@@ -5,7 +5,7 @@ import threading
 import time
 
 from tools.devkit.cuda import Cuda, KiB, MiB
-from tools.devkit.product import gpuckpt
+from tools.devkit.product import gpuckpt, run
 
 # Below, at and off the mapping granularity, and over several transfers.
 SIZES = (64 * KiB, 2 * MiB, 5 * MiB + 8, 22 * MiB)
@@ -56,11 +56,11 @@ def in_thread(cu, work):
     """Start `work` on a thread of the program, and return a function that waits for its result."""
     results = []
 
-    def run():
+    def body():
         cu.cuCtxSetCurrent(cu.context)
         results.append(work())
 
-    thread = threading.Thread(target=run, daemon=True)
+    thread = threading.Thread(target=body, daemon=True)
     thread.start()
     return lambda: thread.join() or results[0]
 
@@ -69,3 +69,15 @@ def end_capture(cu, stream, name="cuStreamEndCapture"):
     """The call's result, and the graph."""
     graph = ctypes.c_uint64()
     return cu.code(name, stream, ctypes.byref(graph)), graph.value
+
+
+def left_to_driver(app):
+    """The bytes for each reason."""
+    return {left["reason"]: left["bytes"] for left in gpuckpt("inspect", app.pid)["left_to_driver"]}
+
+
+def refusal(app, *flags):
+    """The line with which a suspend is refused before anything happens."""
+    refused = run("suspend", app.pid, *flags)
+    assert refused.returncode == 1 and "check failed" in refused.stderr, refused
+    return refused.stderr

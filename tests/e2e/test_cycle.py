@@ -43,11 +43,18 @@ def test_a_cycle_brings_every_byte_back(app):
         "drain",
         "copy_out",
         "unmap",
+        "shrink",
         "driver_lock",
         "driver_checkpoint",
     ]
     back = gpuckpt("resume", app.pid)
-    assert phases(back["last_resume"]) == ["driver_restore", "driver_unlock", "copy_in", "open"]
+    assert phases(back["last_resume"]) == [
+        "driver_restore",
+        "driver_unlock",
+        "grow",
+        "copy_in",
+        "open",
+    ]
     assert intact(app, buffers)
     assert app.stderr() == ""
 
@@ -104,7 +111,7 @@ def test_several_devices_and_contexts_leave_the_driver_only_the_contexts(app):
 
     places = app(spread)
     gpuckpt("suspend", app.pid)
-    assert (app(sim, "UsedBytes"), app(sim, "CheckpointedBytes")) == (0, 4 * 64 * MiB)
+    assert (app(sim, "UsedBytes"), app(sim, "CheckpointedBytes")) == (0, 4 * 32 * MiB)
     gpuckpt("resume", app.pid)
     assert (
         sorted(a["device"] for a in gpuckpt("inspect", app.pid)["allocations"]) == [0] * 4 + [1] * 4

@@ -4,7 +4,17 @@ import json
 
 import pytest
 
-from tests.support import ILLEGAL_ADDRESS, OUT_OF_MEMORY, UNKNOWN, cycle, fill, intact, sim, status
+from tests.support import (
+    ILLEGAL_ADDRESS,
+    INVALID_VALUE,
+    OUT_OF_MEMORY,
+    UNKNOWN,
+    cycle,
+    fill,
+    intact,
+    sim,
+    status,
+)
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt
@@ -42,6 +52,7 @@ def test_a_failed_suspend_leaves_the_process_running(app, call, nth, phase):
     ("call", "nth"),
     [
         ("cuCheckpointProcessUnlock", 1),
+        ("cuCtxSetLimit", 1),
         ("cuMemHostRegister_v2", 1),
         ("cuMemCreate", 2),
         ("cuMemMap", 3),
@@ -60,6 +71,15 @@ def test_a_failed_resume_holds_nothing_and_can_be_repeated(app, call, nth):
     assert (status(app)["state"], app(sim, "UsedBytes")) == ("suspended", 0)
     assert app(sim, "Objects") == objects
     gpuckpt("resume", app.pid)
+    assert intact(app, buffers)
+
+
+def test_a_copy_across_neighbours_that_the_driver_refuses_goes_in_pieces(app):
+    buffers = app(Cuda.filled, 2 * MiB, 2 * MiB)
+    for copy in ("cuMemcpyDtoHAsync_v2", "cuMemcpyHtoDAsync_v2"):
+        app(sim, "Fail", copy, 1, INVALID_VALUE)
+    cycle(app)
+    assert app(sim, "Calls", "cuMemcpyHtoDAsync_v2") == 1 + 2
     assert intact(app, buffers)
 
 

@@ -22,6 +22,17 @@ class Buffer(NamedTuple):
     seed: int
 
 
+def ints(*values: int) -> Any:
+    """A structure of 32-bit fields."""
+    return (ctypes.c_int * len(values))(*values)
+
+
+class IpcHandle(ctypes.Structure):
+    """It is passed by value."""
+
+    _fields_ = [("words", ctypes.c_uint64 * 8)]
+
+
 class Cuda:
     """`cu.cuName(...)` makes that call and raises if it fails. Integers go as 64 bits."""
 
@@ -64,6 +75,27 @@ class Cuda:
 
     def free_bytes(self) -> int:
         return self.get("cuMemGetInfo_v2", ctypes.byref(ctypes.c_size_t()))
+
+    def reserve(self, size: int) -> int:
+        return self.get("cuMemAddressReserve", size, 0, 0, 0)
+
+    def create(self, size: int, device: int = 0, handle_types: int = 0) -> int:
+        return self.get("cuMemCreate", size, ints(1, handle_types, 1, device, 0, 0, 0, 0), 0)
+
+    def map(self, address: int, size: int, handle: int, access: int = 3) -> int:
+        """Map a handle for device 0. Access 1 is read-only, and 0 is none."""
+        self.cuMemMap(address, size, 0, handle, 0)
+        if access:
+            self.cuMemSetAccess(address, size, ints(1, 0, access), 1)
+        return address
+
+    def create_pool(self, device: int = 0, handle_types: int = 0) -> int:
+        return self.get("cuMemPoolCreate", ints(1, handle_types, 1, device, *[0] * 18))
+
+    def pool_bytes(self, pool: int, attribute: int) -> int:
+        value = ctypes.c_uint64()
+        self.cuMemPoolGetAttribute(pool, attribute, ctypes.byref(value))
+        return value.value
 
     def launch(self, kernel: str, *parameters: int, stream: int = 0) -> None:
         """Launch one of kernels.ptx in the current context."""

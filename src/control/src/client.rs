@@ -1,10 +1,18 @@
 //! The controller's end of the socket.
 
-use crate::{Absence, Failure, Inspection, Reply, Request, Status, Target, Versioned, encode};
-use rustix::net::{SendFlags, sockopt};
+use crate::{
+    Absence, Answer, Failure, Inspection, Reply, Request, Shared, Status, Target, Versioned, encode,
+};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use rustix::{
+    io::Errno,
+    net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, recvmsg},
+};
 use std::{
-    io::{self, BufRead, BufReader, ErrorKind},
+    io::{self, IoSliceMut},
+    mem::MaybeUninit,
     os::{
+        fd::OwnedFd,
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixStream},
     },
@@ -53,7 +61,7 @@ impl Client {
     /// The process's state and layout.
     pub fn inspect(&self) -> Result<Inspection, ClientError> {
         let Reply::Inspection(mut inspection) =
-            self.exchange(Request::Inspect, Some(QUERY_TIMEOUT), || ())?
+            self.exchange(Request::Inspect, Some(QUERY_TIMEOUT), || ())?.reply
         else {
             return Err(wrong_reply());
         };
@@ -68,8 +76,18 @@ impl Client {
         self.status_from(self.exchange(request, None, tick)?)
     }
 
-    fn status_from(&self, reply: Reply) -> Result<Status, ClientError> {
-        match reply {
+    /// Borrows the allocation that an IPC handle names. This waits while the process is suspended.
+    pub fn share(&self, address: u64, id: u64) -> Result<(Shared, OwnedFd), ClientError> {
+        match self.exchange(Request::Share { address, id }, None, || ())? {
+            Answer { reply: Reply::Shared(shared), descriptor: Some(memory) } => {
+                Ok((shared, memory))
+            }
+            _ => Err(wrong_reply()),
+        }
+    }
+
+    fn status_from(&self, answer: Answer) -> Result<Status, ClientError> {
+        match answer.reply {
             Reply::Status(status) => Ok(Status { pid: self.0.0, ..status }),
             _ => Err(wrong_reply()),
         }
@@ -81,8 +99,8 @@ impl Client {
             .and_then(|address| UnixStream::connect_addr(&address))
             .map_err(|_| self.0.absence())?;
         // Anyone can bind an abstract name.
-        let listener = sockopt::socket_peercred(&stream).map_err(io::Error::from)?.pid;
-        if listener.as_raw_nonzero().get().cast_unsigned() != self.0.0 {
+        let listener = getsockopt(&stream, PeerCredentials).map_err(io::Error::from)?.pid();
+        if listener.cast_unsigned() != self.0.0 {
             return Err(io::Error::other("another process holds its name").into());
         }
         Ok(stream)
@@ -93,16 +111,16 @@ impl Client {
         request: Request,
         timeout: Option<Duration>,
         mut tick: impl FnMut(),
-    ) -> Result<Reply, ClientError> {
+    ) -> Result<Answer, ClientError> {
         let stream = self.connect()?;
         // A refusal may close the socket before we have sent. It is still there to be read.
         let _ = rustix::net::send(&stream, &encode(request)?, SendFlags::NOSIGNAL);
         stream.set_read_timeout(Some(TICK))?;
-        let (mut reader, mut line, start) = (BufReader::new(stream), Vec::new(), Instant::now());
-        loop {
-            match reader.read_until(b'\n', &mut line) {
-                Ok(_) if line.ends_with(b"\n") => break,
-                Err(error) if error.kind() == ErrorKind::WouldBlock && self.0.is_alive() => tick(),
+        let (mut line, mut descriptor, start) = (Vec::new(), None, Instant::now());
+        while !line.ends_with(b"\n") {
+            match receive(&stream, &mut line, &mut descriptor) {
+                Ok(1..) | Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) if self.0.is_alive() => tick(),
                 _ => return Err(ClientError::Ended),
             }
             if timeout.is_some_and(|timeout| start.elapsed() > timeout) {
@@ -111,9 +129,32 @@ impl Client {
         }
         match serde_json::from_slice::<Versioned<Reply>>(&line).map_err(io::Error::from)?.body {
             Reply::Error(failure) => Err(failure.into()),
-            reply => Ok(reply),
+            reply => Ok(Answer { reply, descriptor }),
         }
     }
+}
+
+/// Adds what has come to `line`, and returns how much that was.
+fn receive(
+    stream: &UnixStream,
+    line: &mut Vec<u8>,
+    descriptor: &mut Option<OwnedFd>,
+) -> Result<usize, Errno> {
+    let (mut data, mut space) =
+        ([0; 4096], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut attachment = RecvAncillaryBuffer::new(&mut space);
+    let count = recvmsg(
+        stream,
+        &mut [IoSliceMut::new(&mut data)],
+        &mut attachment,
+        RecvFlags::CMSG_CLOEXEC,
+    )?
+    .bytes;
+    line.extend(&data[..count]);
+    if let Some(RecvAncillaryMessage::ScmRights(mut received)) = attachment.drain().next() {
+        *descriptor = received.next();
+    }
+    Ok(count)
 }
 
 fn wrong_reply() -> ClientError {

@@ -10,5 +10,5 @@ pub mod units;
 
 pub use client::{Client, ClientError};
 pub use messages::*;
-pub use server::{Handler, Server};
+pub use server::{Answer, Handler, Server};
 pub use target::{Absence, NO_DRIVER, Target, preloaded_processes};

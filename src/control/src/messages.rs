@@ -34,6 +34,9 @@ pub enum Request {
         keep_context: bool,
         /// How long to wait for the GPU's work to end.
         timeout_ms: Option<u64>,
+        /// Go ahead although an RDMA device is open.
+        #[serde(default)]
+        ignore_rdma: bool,
     },
     /// Come back.
     Resume,
@@ -48,6 +51,20 @@ pub enum Request {
     Restore,
     /// `cuCheckpointProcessUnlock`.
     Unlock,
+    /// Lend the caller an allocation that an IPC handle names.
+    Share {
+        /// Its address in the owner.
+        address: u64,
+        /// Its id, from the handle.
+        id: u64,
+    },
+    /// The caller has closed what it got by [`Request::Share`].
+    Unshare {
+        /// Its address in the owner.
+        address: u64,
+        /// Its id, from the handle.
+        id: u64,
+    },
 }
 
 /// What a process answers.
@@ -58,8 +75,19 @@ pub enum Reply {
     Status(Status),
     /// The answer to [`Request::Inspect`].
     Inspection(Inspection),
+    /// The answer to [`Request::Share`]. A descriptor of the memory comes with it.
+    Shared(Shared),
     /// The request failed.
     Error(Failure),
+}
+
+/// A lent allocation.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Shared {
+    /// The size that the owner asked for.
+    pub size: usize,
+    /// The size of the memory behind the descriptor.
+    pub mapped_bytes: usize,
 }
 
 /// Why a request failed.
@@ -182,13 +210,17 @@ pub struct Inspection {
     pub allocations: Vec<Allocation>,
     /// What the driver moves.
     pub left_to_driver: Vec<LeftToDriver>,
+    /// Whether some uploads are missing, because there were too many separate ones.
+    pub uploads_partial: bool,
 }
 
 /// One allocation that gpuckpt moves.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Allocation {
-    /// Its device address.
+    /// `allocation`, `handle` or `pool`.
+    pub kind: String,
+    /// Its device address, or 0 for a handle that is not mapped.
     pub address: u64,
     /// The size that the application asked for.
     pub size: u64,
@@ -198,8 +230,6 @@ pub struct Allocation {
     pub device: i32,
     /// The parts that the host has uploaded to.
     pub uploads: Vec<Upload>,
-    /// Whether some uploads may be missing, because there are too many separate ones.
-    pub uploads_partial: bool,
 }
 
 /// A part of an allocation that the host has uploaded to.

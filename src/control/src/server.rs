@@ -4,18 +4,20 @@
 //! nor a running command delays that. Other requests get a thread each.
 
 use crate::{Failure, Reply, Request, VERSION, Versioned, encode, target::socket_name};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::{
     event::{PollFd, PollFlags, poll},
     io::Errno,
-    net::sockopt,
+    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg},
     process::geteuid,
 };
 use std::{
     collections::VecDeque,
     fs,
-    io::{self, ErrorKind, Read, Write},
+    io::{self, ErrorKind, IoSlice, Read, Write},
+    mem::MaybeUninit,
     os::{
-        fd::{AsRawFd, RawFd},
+        fd::{AsFd, AsRawFd, OwnedFd, RawFd},
         linux::net::SocketAddrExt,
         unix::{
             fs::MetadataExt,
@@ -32,14 +34,29 @@ const MAX_REQUEST: usize = 4096;
 const MAX_PENDING: usize = 64;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Answers a request. For [`Request::Status`] it must not wait.
-pub type Handler = fn(Request) -> Reply;
+/// Answers a request of the process with that pid. For [`Request::Status`] it must not wait.
+pub type Handler = fn(Request, u32) -> Answer;
+
+/// A reply, and a descriptor to send with it.
+pub struct Answer {
+    /// The reply.
+    pub reply: Reply,
+    /// The descriptor.
+    pub descriptor: Option<OwnedFd>,
+}
+
+impl From<Reply> for Answer {
+    fn from(reply: Reply) -> Self {
+        Self { reply, descriptor: None }
+    }
+}
 
 /// The listening socket.
 pub struct Server(UnixListener);
 
 struct Pending {
     stream: UnixStream,
+    caller: u32,
     line: Vec<u8>,
 }
 
@@ -82,12 +99,12 @@ impl Server {
 
 fn admit(stream: UnixStream) -> Option<Pending> {
     stream.set_nonblocking(true).ok()?;
-    let user = sockopt::socket_peercred(&stream).ok()?.uid;
-    if !user.is_root() && user != geteuid() {
+    let peer = getsockopt(&stream, PeerCredentials).ok()?;
+    if ![0, geteuid().as_raw()].contains(&peer.uid()) {
         refuse(&stream, crate::Absence::OtherUser.to_string());
         return None;
     }
-    Some(Pending { stream, line: Vec::new() })
+    Some(Pending { stream, caller: peer.pid().cast_unsigned(), line: Vec::new() })
 }
 
 impl Pending {
@@ -100,8 +117,8 @@ impl Pending {
             return Some(self);
         }
         match parse(&self.line[..end.unwrap_or(self.line.len())]) {
-            Ok(Request::Status) => send(&self.stream, handler(Request::Status)),
-            Ok(request) => dispatch(self.stream, request, handler),
+            Ok(Request::Status) => send(&self.stream, handler(Request::Status, self.caller)),
+            Ok(request) => dispatch(self.stream, move || handler(request, self.caller)),
             Err(message) => refuse(&self.stream, message),
         }
         None
@@ -123,10 +140,10 @@ fn parse(line: &[u8]) -> Result<Request, String> {
     serde_json::from_value(message.body).map_err(malformed)
 }
 
-fn dispatch(stream: UnixStream, request: Request, handler: Handler) {
+fn dispatch(stream: UnixStream, work: impl Fn() -> Answer + Clone + Send + 'static) {
     let stream = Arc::new(stream);
     let answer = move || {
-        let reply = handler(request);
+        let reply = work();
         let _ = stream.set_nonblocking(false);
         let _ = stream.set_write_timeout(Some(WRITE_TIMEOUT));
         send(&stream, reply);
@@ -138,12 +155,21 @@ fn dispatch(stream: UnixStream, request: Request, handler: Handler) {
 }
 
 fn refuse(stream: &UnixStream, message: String) {
-    send(stream, Reply::Error(Failure::refusal(message)));
+    send(stream, Reply::Error(Failure::refusal(message)).into());
 }
 
 /// A client that has gone away gets nothing.
-fn send(mut stream: &UnixStream, reply: Reply) {
-    let _ = encode(reply).and_then(|line| stream.write_all(&line));
+fn send(mut stream: &UnixStream, answer: Answer) {
+    let descriptors: Vec<_> = answer.descriptor.iter().map(AsFd::as_fd).collect();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut attachment = SendAncillaryBuffer::new(&mut space);
+    if !descriptors.is_empty() {
+        attachment.push(SendAncillaryMessage::ScmRights(&descriptors));
+    }
+    let _ = encode(&answer.reply).and_then(|line| {
+        let sent = sendmsg(stream, &[IoSlice::new(&line)], &mut attachment, SendFlags::NOSIGNAL)?;
+        stream.write_all(&line[sent..])
+    });
 }
 
 #[cfg(test)]
@@ -153,7 +179,10 @@ mod tests {
     #[test]
     fn optional_and_unknown_fields_are_accepted() {
         let request = parse(br#"{"version": 1, "command": "suspend", "later": []}"#);
-        assert_eq!(request, Ok(Request::Suspend { keep_context: false, timeout_ms: None }));
+        assert_eq!(
+            request,
+            Ok(Request::Suspend { keep_context: false, timeout_ms: None, ignore_rdma: false })
+        );
     }
 
     #[test]

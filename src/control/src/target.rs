@@ -51,7 +51,8 @@ impl Target {
         self.status_field("Tgid:").and_then(|pid| pid.parse().ok()).map_or(self, Self)
     }
 
-    pub(crate) fn is_alive(self) -> bool {
+    /// Whether the process exists and has not ended.
+    pub fn is_alive(self) -> bool {
         // A process whose main thread has ended shows as a zombie too.
         self.status_field("State:").is_some_and(|state| !state.starts_with(['Z', 'X']))
             || self.status_field("Threads:").is_some_and(|threads| threads != "1")

@@ -4,7 +4,18 @@ use crate::{
     Access, Address, AllocationProp, CallError, CheckpointArgs, Context, Device, DeviceAttribute,
     Driver, MemHandle, MemoryType, PointerAttribute, ProcessState, Span, Stream,
 };
-use std::{ffi::CStr, time::Duration};
+use crate::{Event, Pool, PoolAttribute, table::DescriptorKind};
+use std::{
+    ffi::CStr,
+    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    time::Duration,
+};
+
+const EVENT_DISABLE_TIMING: u32 = 2;
+const CAPTURE_MODE_RELAXED: u32 = 2;
+const CONTEXT_SYNC_MEMOPS: u32 = 0x80;
+const LIMIT_STACK_SIZE: u32 = 0;
+const GRAPH_RESERVED_MEM_CURRENT: u32 = 2;
 
 type Result<T> = std::result::Result<T, CallError>;
 
@@ -87,11 +98,119 @@ impl Driver {
     }
 }
 
+/// Streams, events and limits.
+impl Driver {
+    /// The context that a stream belongs to, and its device.
+    pub fn stream_context(&self, stream: Stream) -> Result<(Context, Device)> {
+        let context = output(|context| self.cuStreamGetCtx(stream, context))?;
+        Ok((context, self.in_context(context, || output(|device| self.cuCtxGetDevice(device)))?))
+    }
+
+    /// A new event in the current context, without timing.
+    pub fn event(&self) -> Result<Event> {
+        output(|event| self.cuEventCreate(event, EVENT_DISABLE_TIMING))
+    }
+
+    /// Runs `work`, which may query events without ruining a capture on another stream.
+    pub fn beside_captures<T>(&self, work: impl FnOnce() -> T) -> T {
+        let mut mode = CAPTURE_MODE_RELAXED;
+        let exchanged = self.cuThreadExchangeStreamCaptureMode(&mut mode);
+        let result = work();
+        let _ = exchanged.and_then(|()| self.cuThreadExchangeStreamCaptureMode(&mut mode));
+        result
+    }
+
+    /// The stack that each GPU thread of a context gets, in bytes.
+    pub fn stack_size(&self, context: Context) -> Result<usize> {
+        self.in_context(context, || output(|size| self.cuCtxGetLimit(size, LIMIT_STACK_SIZE)))
+    }
+
+    /// Changes [`Self::stack_size`].
+    pub fn set_stack_size(&self, context: Context, size: usize) -> Result<()> {
+        self.in_context(context, || self.cuCtxSetLimit(LIMIT_STACK_SIZE, size))
+    }
+
+    /// Makes every synchronous copy and memset of a context wait for its end.
+    pub fn sync_memops(&self, context: Context) -> Result<()> {
+        self.in_context(context, || {
+            self.cuCtxSetFlags(output(|flags| self.cuCtxGetFlags(flags))? | CONTEXT_SYNC_MEMOPS)
+        })
+    }
+}
+
+/// Pools.
+impl Driver {
+    /// The pool that `cuMemAllocAsync` uses on a device.
+    pub fn current_pool(&self, device: Device) -> Result<Pool> {
+        output(|pool| self.cuDeviceGetMemPool(pool, device))
+    }
+
+    /// The pool that a device starts with.
+    pub fn default_pool(&self, device: Device) -> Result<Pool> {
+        output(|pool| self.cuDeviceGetDefaultMemPool(pool, device))
+    }
+
+    /// One of a pool's sizes.
+    pub fn pool_bytes(&self, pool: Pool, attribute: PoolAttribute) -> Result<u64> {
+        output(|value| self.cuMemPoolGetAttribute(pool, attribute, value))
+    }
+
+    /// The devices that may touch a pool's memory.
+    pub fn pool_access(&self, pool: Pool) -> Result<Vec<Access>> {
+        let access = |device: Device| {
+            let location = device.into();
+            let flags = output(|flags| self.cuMemPoolGetAccess(flags, pool, &location))?;
+            Ok((flags != 0).then_some(Access { location, flags }))
+        };
+        self.devices()?.map(access).filter_map(Result::transpose).collect()
+    }
+
+    /// The memory that a device holds for the allocation nodes of graphs.
+    pub fn graph_bytes(&self, device: Device) -> Result<u64> {
+        output(|value| self.cuDeviceGetGraphMemAttribute(device, GRAPH_RESERVED_MEM_CURRENT, value))
+    }
+}
+
 /// Memory.
 impl Driver {
     /// Allocates the driver's own kind of device memory.
     pub fn allocate(&self, size: usize) -> Result<Address> {
         output(|address| self.cuMemAlloc_v2(address, size))
+    }
+
+    /// A device's memory, in bytes.
+    pub fn capacity(&self, device: Device) -> Result<usize> {
+        output(|size| self.cuDeviceTotalMem_v2(size, device))
+    }
+
+    /// A descriptor for the physical memory that is mapped at `address`.
+    pub fn export(&self, address: Address) -> Result<OwnedFd> {
+        let handle = output(|handle| self.cuMemRetainAllocationHandle(handle, address))?;
+        let exported =
+            output(|fd| self.cuMemExportToShareableHandle(fd, handle, DescriptorKind::Posix, 0));
+        // SAFETY: the driver has opened the descriptor for us.
+        let descriptor = exported.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) });
+        self.cuMemRelease(handle).and(descriptor)
+    }
+
+    /// The physical memory behind a descriptor from [`Self::export`].
+    pub fn import(&self, descriptor: BorrowedFd) -> Result<MemHandle> {
+        let descriptor = descriptor.as_raw_fd() as isize;
+        output(|handle| {
+            self.cuMemImportFromShareableHandle(handle, descriptor, DescriptorKind::Posix)
+        })
+    }
+
+    /// Queues a copy between two devices' memory, which needs no peer access.
+    pub fn copy_peer(
+        &self,
+        to: (Address, Context),
+        from: (Address, Context),
+        len: usize,
+        stream: Stream,
+    ) -> Result<()> {
+        // SAFETY: the driver refuses addresses that are not device memory.
+        unsafe { self.cuMemcpyPeerAsync(to.0, to.1, from.0, from.1, len, stream) }
     }
 
     /// The unit in which such memory is created and mapped.
@@ -144,6 +263,11 @@ impl Driver {
     /// The driver's view of this process.
     pub fn process_state(&self) -> Result<ProcessState> {
         output(|state| self.cuCheckpointProcessGetState(own_pid(), state))
+    }
+
+    /// The id of the driver's thread that checkpoints and restores.
+    pub fn checkpoint_thread(&self) -> Result<i32> {
+        output(|thread| self.cuCheckpointProcessGetRestoreThreadId(own_pid(), thread))
     }
 
     /// Blocks further driver calls.

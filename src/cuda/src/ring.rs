@@ -3,13 +3,14 @@
 //! The types keep a slot out of Rust's reach while the GPU may touch it. Dropping a lane waits for
 //! its copies, so lanes must not be leaked.
 
-use crate::{CallError, Driver, Event, Span, Stream, api::output};
+use crate::{CallError, Code, Driver, Event, Span, Stream, api::output};
 
 /// While the CPU works on one slot of a lane, the GPU works on the other.
 pub const SLOTS_PER_LANE: usize = 2;
 
 const STREAM_NON_BLOCKING: u32 = 1;
-const EVENT_DISABLE_TIMING: u32 = 2;
+/// Every mapping starts and ends on a multiple of this.
+const GRANULE: u64 = 2 << 20;
 
 /// Host memory that is pinned in the current context until the ring is dropped.
 pub struct Ring<'a> {
@@ -59,8 +60,7 @@ impl<'a> Lane<'a> {
         let stream = output(|stream| driver.cuStreamCreate(stream, STREAM_NON_BLOCKING))?;
         let mut lane = Self { driver, stream, slots: Vec::new(), turn: 0, failure: None };
         for memory in memory.chunks_exact_mut(memory.len() / SLOTS_PER_LANE) {
-            let copied = output(|event| driver.cuEventCreate(event, EVENT_DISABLE_TIMING))?;
-            lane.slots.push(Slot { memory, copied });
+            lane.slots.push(Slot { memory, copied: driver.event()? });
         }
         Ok(lane)
     }
@@ -112,12 +112,29 @@ impl<'a> Lane<'a> {
             .iter()
             .try_for_each(|&span| {
                 offset += span.len;
-                copy(&mut slot.memory[offset - span.len..offset], span)
+                copy_across_mappings(&mut slot.memory[offset - span.len..offset], span, &copy)
             })
             .and_then(|()| self.driver.cuEventRecord(slot.copied, self.stream));
         self.failure = self.failure.or(queued.err());
         self.skip();
         queued
+    }
+}
+
+/// The driver takes a copy that spans neighbouring reservations, but does not promise to.
+fn copy_across_mappings(
+    host: &mut [u8],
+    span: Span,
+    copy: &impl Fn(&mut [u8], Span) -> Result<(), CallError>,
+) -> Result<(), CallError> {
+    let border = (span.address + 1).next_multiple_of(GRANULE);
+    match copy(host, span) {
+        Err(error) if error.code == Code::INVALID_VALUE && border < span.end() => {
+            let (first, rest) = host.split_at_mut((border - span.address) as usize);
+            copy(first, (span.address..border).into())?;
+            copy_across_mappings(rest, (border..span.end()).into(), copy)
+        }
+        result => result,
     }
 }
 

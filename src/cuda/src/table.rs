@@ -2,12 +2,20 @@
 
 use crate::{
     Access, Address, AllocationProp, CallError, CheckpointArgs, Code, Context, CuResult, Device,
-    DeviceAttribute, Event, MemHandle, PointerAttribute, ProcessState, Stream,
+    DeviceAttribute, Event, Location, MemHandle, PointerAttribute, Pool, PoolAttribute,
+    ProcessState, Stream,
 };
 use std::ffi::{CStr, c_void};
 
 /// The driver's soname.
 pub const LIBRARY: &str = "libcuda.so.1";
+
+/// The one handle type for which export and import take an integer and no structure.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub enum DescriptorKind {
+    Posix = crate::HANDLE_TYPE_DESCRIPTOR,
+}
 
 /// Declares the table. An entry is `safe` if its types alone keep the driver inside host memory
 /// that it may touch. One that the driver lacks returns `NOT_SUPPORTED`.
@@ -83,6 +91,24 @@ entry_points! {
         cuCtxPushCurrent_v2(context: Context);
         cuCtxPopCurrent_v2(context: &mut Context);
         cuCtxSynchronize();
+        cuCtxGetFlags(flags: &mut u32);
+        cuCtxSetFlags(flags: u32);
+        cuCtxGetLimit(value: &mut usize, limit: u32);
+        cuCtxSetLimit(limit: u32, value: usize);
+        cuDeviceTotalMem_v2(size: &mut usize, device: Device);
+        cuDeviceGetMemPool(pool: &mut Pool, device: Device);
+        cuDeviceGetDefaultMemPool(pool: &mut Pool, device: Device);
+        cuDeviceGetGraphMemAttribute(device: Device, attribute: u32, value: &mut u64);
+        cuMemPoolGetAttribute(pool: Pool, attribute: PoolAttribute, value: &mut u64);
+        cuMemPoolGetAccess(flags: &mut u32, pool: Pool, location: &Location);
+        cuMemRetainAllocationHandle(handle: &mut MemHandle, address: Address);
+        cuMemImportFromShareableHandle(handle: &mut MemHandle, descriptor: isize, kind: DescriptorKind);
+        cuMemExportToShareableHandle(descriptor: &mut i32, handle: MemHandle, kind: DescriptorKind, flags: u64);
+        cuThreadExchangeStreamCaptureMode(mode: &mut u32);
+        cuStreamGetCtx(stream: Stream, context: &mut Context);
+        cuStreamWaitEvent(stream: Stream, event: Event, flags: u32);
+        cuEventQuery(event: Event);
+        cuCheckpointProcessGetRestoreThreadId(pid: i32, thread: &mut i32);
         cuMemAlloc_v2(address: &mut Address, size: usize);
         cuMemFree_v2(address: Address);
         cuMemGetAllocationGranularity(size: &mut usize, prop: &AllocationProp, option: u32);
@@ -113,6 +139,7 @@ entry_points! {
         cuMemcpyDtoH_v2(to: *mut u8, from: Address, size: usize);
         cuMemcpyHtoDAsync_v2(to: Address, from: *const u8, size: usize, stream: Stream);
         cuMemcpyDtoHAsync_v2(to: *mut u8, from: Address, size: usize, stream: Stream);
+        cuMemcpyPeerAsync(to: Address, to_context: Context, from: Address, from_context: Context, size: usize, stream: Stream);
         cuPointerGetAttribute(value: *mut c_void, attribute: PointerAttribute, address: Address);
         cuCheckpointProcessCheckpoint(pid: i32, args: &CheckpointArgs);
         cuCheckpointProcessRestore(pid: i32, args: &CheckpointArgs);

@@ -1,5 +1,12 @@
 //! Handles, structures and constants with the driver's ABI.
 
+use std::ops::Range;
+
+/// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
+pub const HANDLE_TYPE_DESCRIPTOR: u32 = 1;
+/// `CU_MEM_HANDLE_TYPE_FABRIC`.
+pub const HANDLE_TYPE_FABRIC: u32 = 8;
+
 /// `CUdeviceptr`.
 pub type Address = u64;
 
@@ -23,6 +30,10 @@ handles! {
     Event(usize);
     /// `CUmemGenericAllocationHandle`.
     MemHandle(u64);
+    /// `CUmemoryPool`.
+    Pool(usize);
+    /// `CUmemPool_attribute`.
+    PoolAttribute(u32);
     /// `CUprocessState`.
     ProcessState(u32);
     /// `CUdevice_attribute`.
@@ -52,11 +63,31 @@ mod constants {
 
     impl DeviceAttribute {
         pub const TEXTURE_ALIGNMENT: Self = Self(14);
-        pub const VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: Self = Self(102);
+        pub const HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: Self = Self(103);
+        pub const GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: Self = Self(110);
+        pub const MEM_DECOMPRESS_ALGORITHM_MASK: Self = Self(136);
     }
 
     impl PointerAttribute {
+        pub const CONTEXT: Self = Self(1);
         pub const MEMORY_TYPE: Self = Self(2);
+        pub const HOST_POINTER: Self = Self(4);
+        pub const SYNC_MEMOPS: Self = Self(6);
+        pub const BUFFER_ID: Self = Self(7);
+        pub const IS_LEGACY_CUDA_IPC_CAPABLE: Self = Self(10);
+        pub const RANGE_START_ADDR: Self = Self(11);
+        pub const RANGE_SIZE: Self = Self(12);
+        pub const ALLOWED_HANDLE_TYPES: Self = Self(14);
+        pub const MEMPOOL_HANDLE: Self = Self(17);
+        pub const IS_HW_DECOMPRESS_CAPABLE: Self = Self(21);
+    }
+
+    impl PoolAttribute {
+        pub const RELEASE_THRESHOLD: Self = Self(4);
+        pub const RESERVED_MEM_CURRENT: Self = Self(5);
+        pub const RESERVED_MEM_HIGH: Self = Self(6);
+        pub const USED_MEM_CURRENT: Self = Self(7);
+        pub const USED_MEM_HIGH: Self = Self(8);
     }
 
     impl MemoryType {
@@ -80,16 +111,34 @@ impl Span {
     pub fn end(self) -> Address {
         self.address.saturating_add(self.len as u64)
     }
+
+    /// The same addresses as a range.
+    pub fn range(self) -> Range<Address> {
+        self.address..self.end()
+    }
+}
+
+impl From<Range<Address>> for Span {
+    fn from(range: Range<Address>) -> Self {
+        Self { address: range.start, len: range.end.saturating_sub(range.start) as usize }
+    }
 }
 
 /// `CUmemLocation`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C)]
 pub struct Location {
     /// `CUmemLocationType`.
     pub kind: u32,
     /// The device's ordinal, or the NUMA node.
     pub id: i32,
+}
+
+impl Location {
+    /// The device, unless this is a place on the host.
+    pub fn device(self) -> Option<Device> {
+        (self.kind == 1).then_some(Device(self.id))
+    }
 }
 
 impl From<Device> for Location {
@@ -125,6 +174,20 @@ impl AllocationProp {
     pub fn on(device: Device) -> Self {
         Self { kind: 1, location: device.into(), ..Self::default() }
     }
+}
+
+/// `CUmemPoolProps`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct PoolProps {
+    /// `CUmemAllocationType`.
+    pub kind: u32,
+    /// The `CUmemAllocationHandleType` bits that it can be exported as.
+    pub handle_types: u32,
+    /// Where the memory lies.
+    pub location: Location,
+    /// A size limit, a usage and so on. All zeros is the default.
+    pub options: [u64; 9],
 }
 
 /// `CUmemAccessDesc`.

@@ -24,6 +24,8 @@ pub struct Config {
     pub timeout: Duration,
     /// What becomes of the host image after a resume.
     pub keep_image: KeepImage,
+    /// Whether a suspend goes ahead although an RDMA device is open.
+    pub ignore_rdma: bool,
 }
 
 impl Default for Config {
@@ -33,6 +35,7 @@ impl Default for Config {
             chunk_size: 4 << 20,
             timeout: Duration::from_secs(30),
             keep_image: KeepImage::Auto,
+            ignore_rdma: false,
         }
     }
 }

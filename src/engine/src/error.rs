@@ -1,6 +1,6 @@
 //! Why a command failed, and where that left the process.
 
-use crate::{Phase, State};
+use crate::{Obstacle, Phase, State};
 use gpuckpt_cuda::{CallError, Code};
 use std::{fmt, io, time::Duration};
 
@@ -32,6 +32,9 @@ pub enum Cause {
          use `suspend --keep-context` or GPUCKPT_KEEP_CONTEXT=1"
     )]
     OldDriver,
+    /// The process has state that a suspend would break.
+    #[error(transparent)]
+    Obstacle(#[from] Obstacle),
     /// A driver-style action came out of order.
     #[error("the action does not apply in this state")]
     WrongState,
@@ -47,7 +50,7 @@ impl Cause {
             Self::Driver(error) => error.code,
             Self::Host { .. } => Code::OUT_OF_MEMORY,
             Self::Timeout { .. } => Code::NOT_READY,
-            Self::OldDriver => Code::NOT_SUPPORTED,
+            Self::OldDriver | Self::Obstacle(_) => Code::NOT_SUPPORTED,
             Self::WrongState => Code::ILLEGAL_STATE,
             Self::Panic => Code::UNKNOWN,
         }

@@ -4,25 +4,28 @@
 
 #![forbid(unsafe_code)]
 
+mod block;
 mod config;
-mod contexts;
+mod driver_image;
 mod error;
-mod layout;
 mod lifecycle;
 mod memory;
+mod obstacles;
 mod placement;
 mod plan;
 mod progress;
 mod quiesce;
+mod shrink;
 mod stash;
 mod sync_lock;
 mod transfer;
 mod workers;
 
 pub use config::{Config, KeepImage};
+pub use driver_image::{DRIVER_IMAGE, DriverImage};
 pub use error::{Cause, Error, Outcome};
-pub use layout::{Allocation, Layout, LeftToDriver, Reason};
-pub use lifecycle::{Command, Lifecycle};
-pub use memory::Memory;
+pub use lifecycle::{Command, Lifecycle, Options};
+pub use memory::*;
+pub use obstacles::Obstacle;
 pub use progress::{Phase, Report, Snapshot, State};
 pub use quiesce::Gate;

@@ -1,25 +1,39 @@
 //! The state machine. A command walks a ladder of stages, and a failed one walks back.
 //!
 //! ```text
-//!           drain         copy_out        unmap          driver_lock             driver_checkpoint
-//! Running <-------> Locked ------> Saved ------> Released <-------> DriverLocked <-------> Checkpointed
-//!           open      ^              |              |    driver_unlock           driver_restore
-//!                     +--------------+--------------+
-//!                                 copy_in
+//!                      Running
+//!               drain   |   ^   open
+//!                       Locked <-------+
+//!            copy_out   |              |
+//!                       Saved ---------+ copy_in
+//!               unmap   |              |
+//!                      Released -------+
+//!              shrink   |   ^   grow
+//!                       Shrunk
+//!         driver_lock   |   ^   driver_unlock
+//!                    DriverLocked
+//!   driver_checkpoint   |   ^   driver_restore
+//!                    Checkpointed
 //! ```
 
 use crate::{
-    Cause, Config, Error, Gate, Memory, Outcome, Phase, Report, Snapshot, State, placement,
+    Cause, Config, DRIVER_IMAGE, Error, Gate, KeepImage, Memory, Outcome, Phase, Report, Snapshot,
+    State, obstacles, placement,
     progress::Progress,
     quiesce::{Closed, quiesce},
+    shrink::Shrunk,
     stash::Stash,
 };
+use gpuckpt_image::Room;
 use parking_lot::Mutex;
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
+
+/// `auto` keeps an image only if this share of the memory limit is still available beside it.
+const SPARE_SHARE: u64 = 4;
 
 /// What a controller can ask for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +55,23 @@ pub enum Command {
     Unlock,
 }
 
+/// Overrides of the [`Config`] for one command.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// How long to wait for the application's GPU work to end.
+    pub timeout: Option<Duration>,
+    /// Go ahead although an RDMA device is open.
+    pub ignore_rdma: bool,
+}
+
+/// Where a walk goes, and how.
+#[derive(Clone, Copy)]
+struct Trip {
+    target: Stage,
+    timeout: Duration,
+    ignore_rdma: bool,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
     #[default]
@@ -51,6 +82,7 @@ enum Stage {
     Saved,
     /// None of it is mapped.
     Released,
+    Shrunk,
     DriverLocked,
     Checkpointed,
 }
@@ -71,10 +103,12 @@ impl Stage {
             (Self::Running, _) => (Phase::Drain, Self::Locked),
             (Self::Locked, true) => (Phase::CopyOut, Self::Saved),
             (Self::Saved, true) => (Phase::Unmap, Self::Released),
-            (Self::Released, true) => (Phase::DriverLock, Self::DriverLocked),
+            (Self::Released, true) => (Phase::Shrink, Self::Shrunk),
+            (Self::Shrunk, true) => (Phase::DriverLock, Self::DriverLocked),
             (Self::DriverLocked, true) => (Phase::DriverCheckpoint, Self::Checkpointed),
             (Self::Checkpointed, _) => (Phase::DriverRestore, Self::DriverLocked),
-            (Self::DriverLocked, false) => (Phase::DriverUnlock, Self::Released),
+            (Self::DriverLocked, false) => (Phase::DriverUnlock, Self::Shrunk),
+            (Self::Shrunk, false) => (Phase::Grow, Self::Released),
             (Self::Saved | Self::Released, false) => (Phase::CopyIn, Self::Locked),
             (Self::Locked, false) => (Phase::Open, Self::Running),
         })
@@ -102,6 +136,7 @@ struct Machine {
     stage: Stage,
     closed: Option<Closed>,
     stash: Stash,
+    shrunk: Shrunk,
 }
 
 /// Suspends and resumes the process.
@@ -124,10 +159,10 @@ impl Lifecycle {
         self.progress.read()
     }
 
-    /// Carries out a command, after any that is under way. `timeout` overrides the configured one.
+    /// Carries out a command, after any that is under way.
     ///
     /// This changes the calling thread's affinity, so the thread must be gpuckpt's own.
-    pub fn run(&self, command: Command, timeout: Option<Duration>) -> Result<Snapshot, Error> {
+    pub fn run(&self, command: Command, options: Options) -> Result<Snapshot, Error> {
         let machine = &mut *self.machine.lock();
         let _span = tracing::info_span!("command", ?command).entered();
         let origin = machine.stage;
@@ -137,54 +172,41 @@ impl Lifecycle {
             outcome: Outcome::Unharmed(origin.state()),
         };
         let target = origin.target(command).ok_or_else(|| refuse(Cause::WrongState))?;
-        let result = if target == Stage::Checkpointed && !self.memory.driver.can_checkpoint() {
-            Err(refuse(Cause::OldDriver))
-        } else {
-            self.travel(machine, target, timeout.unwrap_or(self.config.timeout))
+        let trip = Trip {
+            target,
+            timeout: options.timeout.unwrap_or(self.config.timeout),
+            ignore_rdma: options.ignore_rdma || self.config.ignore_rdma,
         };
-        if machine.stage <= Stage::Locked && machine.stash.in_use() {
-            machine.stash.finish(self.config.keep_image);
+        let checked = if target > origin.max(Stage::Locked) { self.check(trip) } else { Ok(()) };
+        let result = checked.map_err(refuse).and_then(|()| self.travel(machine, trip));
+        if machine.stage <= Stage::Locked && origin.max(target) > Stage::Locked {
+            self.keep_or_free_images(machine);
         }
-        self.progress.update(|now| {
-            now.state = machine.stage.state();
-            now.settled = now.state;
-            now.harmed = machine.stage == Stage::Checkpointed
-                && (now.harmed
-                    || result.as_ref().is_err_and(|error| error.outcome == Outcome::Harmed));
-            now.phase = None;
-            now.checkpointed = machine.stage == Stage::Checkpointed;
-            now.image_bytes = machine.stash.image_bytes();
-            now.last_error = result.as_ref().err().map(Error::to_string);
-            match (&result, origin > Stage::Locked, target > Stage::Locked) {
-                (Ok(report), false, true) => now.last_suspend = Some(report.clone()),
-                (Ok(report), true, false) => {
-                    now.last_resume = Some(report.clone());
-                    now.cycles += 1;
-                }
-                _ => {}
-            }
-        });
+        self.publish(machine, origin, &result);
         result.map(|_| self.snapshot())
     }
 
-    /// Goes to `target`, or back to where it started.
-    fn travel(
-        &self,
-        machine: &mut Machine,
-        target: Stage,
-        timeout: Duration,
-    ) -> Result<Report, Error> {
+    fn check(&self, trip: Trip) -> Result<(), Cause> {
+        let checkpoint = trip.target == Stage::Checkpointed;
+        if checkpoint && !self.memory.driver.can_checkpoint() {
+            return Err(Cause::OldDriver);
+        }
+        Ok(obstacles::check(self.memory, checkpoint, trip.ignore_rdma)?)
+    }
+
+    /// Goes to the target, or back to where it started.
+    fn travel(&self, machine: &mut Machine, trip: Trip) -> Result<Report, Error> {
         let origin = machine.stage;
-        if target != origin {
+        if trip.target != origin {
             placement::use_all_cores_of_the_process();
-            let state = if target > origin { State::Suspending } else { State::Resuming };
+            let state = if trip.target > origin { State::Suspending } else { State::Resuming };
             self.progress.update(|now| now.state = state);
             self.progress.copied_bytes.store(0, Relaxed);
         }
-        self.walk(machine, target, timeout).map_err(|(phase, cause)| {
+        self.walk(machine, trip).map_err(|(phase, cause)| {
             // `Saved` is no stage to return to: the way there from further on is `copy_in`.
-            let back = if origin == Stage::Saved { machine.stage } else { origin };
-            let undo = self.walk(machine, back, timeout).err();
+            let target = if origin == Stage::Saved { machine.stage } else { origin };
+            let undo = self.walk(machine, Trip { target, ..trip }).err();
             if let Some((phase, cause)) = &undo {
                 tracing::error!("while undoing, {phase} failed too: {cause}");
             }
@@ -198,18 +220,13 @@ impl Lifecycle {
         })
     }
 
-    fn walk(
-        &self,
-        machine: &mut Machine,
-        target: Stage,
-        timeout: Duration,
-    ) -> Result<Report, (Phase, Cause)> {
+    fn walk(&self, machine: &mut Machine, trip: Trip) -> Result<Report, (Phase, Cause)> {
         let mut phases = Vec::new();
-        while let Some((phase, next)) = machine.stage.step_towards(target) {
+        while let Some((phase, next)) = machine.stage.step_towards(trip.target) {
             let _span = tracing::info_span!("phase", name = phase.name()).entered();
             self.progress.update(|now| now.phase = Some(phase));
             let start = Instant::now();
-            catch_unwind(AssertUnwindSafe(|| self.step(machine, phase, timeout)))
+            catch_unwind(AssertUnwindSafe(|| self.step(machine, phase, trip)))
                 .unwrap_or(Err(Cause::Panic))
                 .map_err(|cause| (phase, cause))?;
             machine.stage = next;
@@ -218,26 +235,69 @@ impl Lifecycle {
         Ok(Report { bytes: machine.stash.image_bytes(), streams: machine.stash.streams(), phases })
     }
 
-    fn step(&self, machine: &mut Machine, phase: Phase, timeout: Duration) -> Result<(), Cause> {
+    fn step(&self, machine: &mut Machine, phase: Phase, trip: Trip) -> Result<(), Cause> {
         let (memory, driver, copied) =
             (self.memory, self.memory.driver, &self.progress.copied_bytes);
         match phase {
-            Phase::Check => {}
-            Phase::Drain => machine.closed = Some(quiesce(memory, self.gate, timeout)?),
-            Phase::CopyOut => machine.stash.save(memory, &self.config, copied)?,
-            Phase::Unmap => machine.stash.unmap(memory)?,
-            Phase::DriverLock => driver.lock_process(timeout)?,
-            Phase::DriverCheckpoint => driver.checkpoint_process()?,
+            Phase::Check => self.check(trip)?,
+            Phase::Drain => machine.closed = Some(quiesce(memory, self.gate, trip.timeout)?),
+            Phase::CopyOut => {
+                // The application ran on between the first check and the drain.
+                self.check(trip)?;
+                machine.stash.save(memory, &self.config, copied)?;
+            }
+            Phase::Unmap => machine.stash.unmap(driver)?,
+            Phase::Shrink => machine.shrunk.shrink(memory),
+            Phase::DriverLock => driver.lock_process(trip.timeout)?,
+            Phase::DriverCheckpoint => {
+                let thread = driver.checkpoint_thread().unwrap_or_default();
+                DRIVER_IMAGE.during(thread, || driver.checkpoint_process())?;
+            }
             Phase::DriverRestore => driver.restore_process()?,
             Phase::DriverUnlock => driver.unlock_process()?,
+            Phase::Grow => machine.shrunk.grow(driver)?,
             Phase::CopyIn => {
                 copied.store(0, Relaxed);
                 machine.stage = Stage::Saved;
-                machine.stash.restore(memory, copied)?;
+                machine.stash.restore(driver, copied)?;
             }
             Phase::Open => machine.closed = None,
         }
         Ok(())
+    }
+
+    fn keep_or_free_images(&self, machine: &mut Machine) {
+        let has_room =
+            || Room::measure().is_some_and(|room| room.available >= room.limit / SPARE_SHARE);
+        let auto = self.config.keep_image == KeepImage::Auto;
+        let keep = self.config.keep_image == KeepImage::Always || (auto && has_room());
+        DRIVER_IMAGE.tidy(keep, auto);
+        if !keep {
+            machine.stash.give_back();
+        } else if auto {
+            machine.stash.make_reclaimable();
+        }
+    }
+
+    fn publish(&self, machine: &Machine, origin: Stage, result: &Result<Report, Error>) {
+        self.progress.update(|now| {
+            now.state = machine.stage.state();
+            now.settled = now.state;
+            now.phase = None;
+            now.checkpointed = machine.stage == Stage::Checkpointed;
+            now.harmed |= result.as_ref().is_err_and(|error| error.outcome == Outcome::Harmed);
+            now.harmed &= now.checkpointed;
+            now.image_bytes = machine.stash.image_bytes();
+            now.last_error = result.as_ref().err().map(Error::to_string);
+            match (result, origin > Stage::Locked, machine.stage > Stage::Locked) {
+                (Ok(report), false, true) => now.last_suspend = Some(report.clone()),
+                (Ok(report), true, false) => {
+                    now.last_resume = Some(report.clone());
+                    now.cycles += 1;
+                }
+                _ => {}
+            }
+        });
     }
 }
 
@@ -262,13 +322,13 @@ mod tests {
     fn a_cycle_takes_each_step_in_order() {
         let (out, back) =
             (path(Stage::Running, SUSPEND), path(Stage::Checkpointed, Command::Resume));
-        assert_eq!(out.unwrap(), [Drain, CopyOut, Unmap, DriverLock, DriverCheckpoint]);
-        assert_eq!(back.unwrap(), [DriverRestore, DriverUnlock, CopyIn, Open]);
+        assert_eq!(out.unwrap(), [Drain, CopyOut, Unmap, Shrink, DriverLock, DriverCheckpoint]);
+        assert_eq!(back.unwrap(), [DriverRestore, DriverUnlock, Grow, CopyIn, Open]);
     }
 
     #[test]
     fn a_second_suspend_only_ever_goes_further() {
-        assert_eq!(path(Stage::Released, SUSPEND).unwrap(), [DriverLock, DriverCheckpoint]);
+        assert_eq!(path(Stage::Released, SUSPEND).unwrap(), [Shrink, DriverLock, DriverCheckpoint]);
         assert_eq!(path(Stage::Checkpointed, KEEP_CONTEXT).unwrap(), []);
     }
 

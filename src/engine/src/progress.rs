@@ -33,6 +33,8 @@ pub enum Phase {
     CopyOut,
     /// Release device memory, keeping its addresses.
     Unmap,
+    /// Make the contexts smaller.
+    Shrink,
     /// `cuCheckpointProcessLock`.
     DriverLock,
     /// `cuCheckpointProcessCheckpoint`.
@@ -41,6 +43,8 @@ pub enum Phase {
     DriverRestore,
     /// `cuCheckpointProcessUnlock`.
     DriverUnlock,
+    /// Put the contexts' limits back.
+    Grow,
     /// Map device memory and fill it from the image.
     CopyIn,
     /// Open the gate.
@@ -55,6 +59,8 @@ impl Phase {
             Self::Drain => "drain",
             Self::CopyOut => "copy_out",
             Self::Unmap => "unmap",
+            Self::Shrink => "shrink",
+            Self::Grow => "grow",
             Self::DriverLock => "driver_lock",
             Self::DriverCheckpoint => "driver_checkpoint",
             Self::DriverRestore => "driver_restore",

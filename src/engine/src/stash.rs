@@ -1,27 +1,21 @@
 //! The memory of one cycle: what is saved, where it is, and how to put it back.
 
 use crate::{
-    Cause, Config, KeepImage, Memory, placement,
+    Cause, Config, Memory,
+    block::Block,
+    placement,
     transfer::{Buffers, Transfer},
-    workers::side_by_side,
+    workers::{in_background, side_by_side},
 };
-use gpuckpt_cuda::{CallError, Code, Device, Span};
-use gpuckpt_image::Room;
+use gpuckpt_cuda::{Device, Driver};
 use parking_lot::Mutex;
-use std::{collections::BTreeMap, sync::atomic::AtomicU64, thread};
-
-/// An image is kept only if this share of the memory limit is still available beside it.
-const SPARE_SHARE: u64 = 4;
-
-struct Block {
-    span: Span,
-    mapped: bool,
-}
+use std::{collections::BTreeMap, sync::atomic::AtomicU64};
 
 /// One device's part of a cycle.
 struct Part {
-    transfer: Transfer,
+    /// In the order of their windows.
     blocks: Mutex<Vec<Block>>,
+    transfer: Transfer,
 }
 
 #[derive(Default)]
@@ -29,6 +23,9 @@ pub(crate) struct Stash {
     parts: BTreeMap<Device, Part>,
     /// For each part, and between cycles for each part of the last.
     buffers: BTreeMap<Device, Buffers>,
+    /// Devices that have memory and had no context, and whose primary one the copies retain.
+    retained: Vec<Device>,
+    streams: usize,
 }
 
 impl Stash {
@@ -36,13 +33,9 @@ impl Stash {
         self.buffers.values().map(Buffers::image_bytes).sum()
     }
 
-    /// Whether a cycle has begun and is not finished.
-    pub fn in_use(&self) -> bool {
-        !self.parts.is_empty()
-    }
-
+    /// The streams of the latest cycle.
     pub fn streams(&self) -> usize {
-        self.parts.values().map(|part| part.transfer.streams()).sum()
+        self.streams
     }
 
     /// Copies all tracked memory to the host. The application must be at rest.
@@ -52,82 +45,99 @@ impl Stash {
         config: &Config,
         copied: &AtomicU64,
     ) -> Result<(), Cause> {
-        memory.release_deferred_held();
-        let mut spans: BTreeMap<Device, Vec<Span>> = BTreeMap::new();
-        for allocation in memory.layout().tracked() {
-            spans.entry(allocation.device).or_default().push(allocation.span);
-        }
-        let contexts = memory.contexts.live()?;
-        let streams = config.streams.unwrap_or_else(|| placement::default_streams(spans.len()));
-        self.parts.clear();
-        self.buffers.retain(|device, _| spans.contains_key(device));
-        for (device, spans) in spans {
-            // Any context on a device sees all of the memory that is mapped for the device.
-            let context = contexts.iter().find(|(_, of)| *of == device);
-            let &(context, _) = context
-                .ok_or(CallError { call: "cuCtxGetCurrent", code: Code::INVALID_CONTEXT })?;
-            if !self.buffers.contains_key(&device) {
-                self.buffers.insert(device, Buffers::new(memory.driver, device)?);
-            }
-            let blocks =
-                Mutex::new(spans.iter().map(|&span| Block { span, mapped: true }).collect());
-            let transfer = Transfer::new(memory.driver, context, spans, config.chunk_size, streams);
-            self.parts.insert(device, Part { transfer, blocks });
-        }
-        self.each_device(|_, part, buffers| part.transfer.download(buffers, copied))
+        let saved = self.plan(memory, config).and_then(|()| {
+            self.each_device(|part, buffers| part.transfer.download(buffers, copied))
+        });
+        saved.inspect_err(|_| self.end_cycle(memory.driver))
     }
 
-    /// Releases the saved memory that is still mapped, and keeps its addresses.
-    pub fn unmap(&mut self, memory: &Memory) -> Result<(), Cause> {
-        self.each_device(|_, part, _| {
-            for block in part.blocks.lock().iter_mut().filter(|block| block.mapped) {
-                memory.driver.cuMemUnmap(block.span.address, block.span.len)?;
-                block.mapped = false;
-            }
-            Ok(())
+    /// Releases the saved memory that is still on the GPU, and keeps its addresses.
+    pub fn unmap(&mut self, driver: &Driver) -> Result<(), Cause> {
+        self.each_device(|part, _| {
+            Ok(part.blocks.lock().iter_mut().try_for_each(|block| block.release(driver))?)
         })
     }
 
     /// Maps what is not mapped, and copies everything back. The image stays whole if this fails.
-    pub fn restore(&mut self, memory: &Memory, copied: &AtomicU64) -> Result<(), Cause> {
-        self.each_device(|device, part, buffers| {
+    pub fn restore(&mut self, driver: &Driver, copied: &AtomicU64) -> Result<(), Cause> {
+        self.each_device(|part, buffers| {
             part.transfer.upload(buffers, copied, |mapped_up_to| {
                 for block in part.blocks.lock().iter_mut() {
-                    if !block.mapped {
-                        memory.map(block.span, device)?;
-                        block.mapped = true;
-                    }
-                    mapped_up_to(block.span.end());
+                    block.restore(driver)?;
+                    mapped_up_to(block.window().end());
                 }
                 Ok(())
             })
-        })
+        })?;
+        self.end_cycle(driver);
+        Ok(())
     }
 
-    /// Ends the cycle, once the device holds the memory again. Pages are given back on another thread.
-    pub fn finish(&mut self, keep: KeepImage) {
-        self.parts.clear();
-        let has_room =
-            || Room::measure().is_some_and(|room| room.available >= room.limit / SPARE_SHARE);
-        match keep {
-            KeepImage::Always => {}
-            KeepImage::Auto if has_room() => {
-                self.buffers.values_mut().for_each(Buffers::make_reclaimable)
+    /// Keeps the image between cycles, but lets the kernel take its pages.
+    pub fn make_reclaimable(&mut self) {
+        self.buffers.values_mut().for_each(Buffers::make_reclaimable);
+    }
+
+    /// Gives the image back between cycles, on another thread.
+    pub fn give_back(&mut self) {
+        let buffers = std::mem::take(&mut self.buffers);
+        in_background(move || buffers.into_values().for_each(Buffers::release));
+    }
+
+    fn plan(&mut self, memory: &Memory, config: &Config) -> Result<(), Cause> {
+        let driver = memory.driver;
+        let mut by_device: BTreeMap<Device, Vec<Block>> = BTreeMap::new();
+        for block in memory.blocks() {
+            by_device.entry(block.device()).or_default().push(block);
+        }
+        let contexts = memory.contexts.live()?;
+        let streams = config.streams.unwrap_or_else(|| placement::default_streams(by_device.len()));
+        self.buffers.retain(|device, _| by_device.contains_key(device));
+        self.streams = 0;
+        for (device, mut blocks) in by_device {
+            // Any context on a device sees all of the memory that is mapped for the device.
+            let context = match contexts.iter().find(|(_, of)| *of == device) {
+                Some(&(context, _)) => context,
+                None => driver.retain_primary(device).inspect(|_| self.retained.push(device))?,
+            };
+            if !self.buffers.contains_key(&device) {
+                self.buffers.insert(device, Buffers::new(driver, device)?);
             }
-            KeepImage::Auto | KeepImage::Never => {
-                let buffers = std::mem::take(&mut self.buffers);
-                let release = move || buffers.into_values().for_each(Buffers::release);
-                // Without a thread, dropping the closure frees them here.
-                let _ = thread::Builder::new().name("gpuckpt-free".into()).spawn(release);
+            if let Err(error) = blocks.iter_mut().try_for_each(|block| block.open_window(driver)) {
+                close_windows(driver, blocks);
+                return Err(error.into());
             }
+            blocks.sort_by_key(Block::window);
+            let windows = blocks.iter().map(Block::window);
+            let transfer = Transfer::new(driver, context, windows, config.chunk_size, streams);
+            self.streams += transfer.streams();
+            self.parts.insert(device, Part { blocks: Mutex::new(blocks), transfer });
+        }
+        Ok(())
+    }
+
+    /// Drops what only the copies needed, once the device holds the memory.
+    fn end_cycle(&mut self, driver: &Driver) {
+        for part in std::mem::take(&mut self.parts).into_values() {
+            close_windows(driver, part.blocks.into_inner());
+        }
+        for device in self.retained.drain(..) {
+            let _ = driver.cuDevicePrimaryCtxRelease_v2(device);
         }
     }
 
     fn each_device(
         &mut self,
-        work: impl Fn(Device, &Part, &mut Buffers) -> Result<(), Cause> + Sync,
+        work: impl Fn(&Part, &mut Buffers) -> Result<(), Cause> + Sync,
     ) -> Result<(), Cause> {
-        let jobs = self.parts.iter().zip(self.buffers.values_mut()).collect();
-        side_by_side(jobs, |((&device, part), buffers)| work(device, part, buffers))
+        let jobs = self.parts.values().zip(self.buffers.values_mut()).collect();
+        side_by_side(jobs, |(part, buffers)| work(part, buffers))
+    }
+}
+
+/// A window that stays open costs no byte of the application's, so that fails no command.
+fn close_windows(driver: &Driver, blocks: Vec<Block>) {
+    for error in blocks.into_iter().filter_map(|block| block.close_window(driver).err()) {
+        tracing::warn!("a temporary mapping stays: {error}");
     }
 }

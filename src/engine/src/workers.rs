@@ -29,3 +29,8 @@ pub(crate) fn side_by_side<J: Send, E: Send>(
     });
     failure.into_inner().map_or(Ok(()), Err)
 }
+
+/// Takes tidying off the critical path. Without a thread, `work` is only dropped.
+pub(crate) fn in_background(work: impl FnOnce() + Send + 'static) {
+    let _ = thread::Builder::new().name("gpuckpt-tidy".into()).spawn(work);
+}

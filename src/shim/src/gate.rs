@@ -4,10 +4,10 @@
 //! call. A caller raises its flag and then reads `CLOSED`; the closer sets `CLOSED` and then reads
 //! the flags. All four are sequentially consistent, so at least one side sees the other.
 
+use crate::per_thread;
 use parking_lot::Mutex;
 use rustix::thread::futex;
 use std::{
-    cell::Cell,
     ffi::c_void,
     sync::{
         LazyLock,
@@ -23,23 +23,19 @@ static CLOSED: AtomicU32 = AtomicU32::new(0);
 /// Every record there has been. Those of ended threads are used again.
 static RECORDS: Mutex<Vec<&'static Record>> = Mutex::new(Vec::new());
 
+/// One thread's place in the gate.
 #[derive(Default)]
 #[repr(align(128))]
-struct Record {
+pub struct Record {
     /// How many calls the thread is inside.
     depth: AtomicU32,
     taken: AtomicBool,
 }
 
-thread_local! {
-    /// It has no destructor, so it still works in the destructors of the application.
-    static OWN: Cell<Option<&'static Record>> = const { Cell::new(None) };
-}
-
 /// Waits for the gate to be open, and counts the calling thread as in flight.
 #[inline]
 pub fn enter() {
-    let record = OWN.get().unwrap_or_else(take_record);
+    let record = own_record();
     let depth = record.depth.load(Relaxed);
     record.depth.store(depth + 1, SeqCst);
     // A call from a callback of the driver is part of a call that already got in.
@@ -51,9 +47,38 @@ pub fn enter() {
 /// Ends what [`enter`] began.
 #[inline]
 pub fn leave() {
-    if let Some(record) = OWN.get() {
+    if let Some(record) = per_thread::with(|own| own.record.get()) {
         record.depth.store(record.depth.load(Relaxed).saturating_sub(1), Release);
     }
+}
+
+/// Runs `work`, which makes driver calls on a thread of ours, as if it were one such call.
+pub fn inside<T>(work: impl FnOnce() -> T) -> T {
+    struct Leave;
+    impl Drop for Leave {
+        fn drop(&mut self) {
+            leave();
+        }
+    }
+    enter();
+    let _leave = Leave;
+    work()
+}
+
+/// As [`inside`], unless the gate is closed.
+pub fn inside_if_open<T>(work: impl FnOnce() -> T) -> Option<T> {
+    // As an inner call it is counted, and never parked.
+    own_record().depth.fetch_add(1, SeqCst);
+    let is_open = CLOSED.load(SeqCst) == 0;
+    inside(|| {
+        leave();
+        is_open.then(work)
+    })
+}
+
+#[inline]
+fn own_record() -> &'static Record {
+    per_thread::with(|own| own.record.get()).unwrap_or_else(take_record)
 }
 
 #[cold]
@@ -82,7 +107,7 @@ fn take_record() -> &'static Record {
             record
         });
     record.taken.store(true, Relaxed);
-    OWN.set(Some(record));
+    per_thread::with(|own| own.record.set(Some(record)));
     if let Some(key) = *AT_EXIT {
         // SAFETY: the key exists. The value is never read; it only has to be non-null.
         unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) };
@@ -91,7 +116,7 @@ fn take_record() -> &'static Record {
 }
 
 extern "C" fn return_record(_: *mut c_void) {
-    if let Some(record) = OWN.take() {
+    if let Some(record) = per_thread::with(|own| own.record.take()) {
         // The thread may have been cancelled inside a call.
         record.depth.store(0, Release);
         record.taken.store(false, Release);

@@ -8,11 +8,14 @@ compile_error!("gpuckpt needs x86-64 Linux with glibc");
 
 mod gate;
 mod hooks;
+mod host_maps;
 mod libcuda;
 mod lookup;
+mod per_thread;
 mod report;
 mod runtime;
 mod settings;
+mod sharing;
 mod signals;
 mod trampoline;
 
@@ -28,6 +31,7 @@ static ON_LOAD: extern "C" fn() = on_load;
 #[cfg_attr(test, expect(dead_code))]
 extern "C" fn on_load() {
     contained((), || {
+        host_maps::chain();
         let settings = settings::get();
         if settings.signals_at_load && !settings.disable {
             signals::install();

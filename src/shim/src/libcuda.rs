@@ -1,6 +1,6 @@
 //! The real driver, and the stub that stands for each of its functions.
 
-use crate::{lookup::real_dlsym, say, trampoline};
+use crate::{lookup::real_dlsym, runtime, say, settings, trampoline};
 use dashmap::DashMap;
 use gpuckpt_cuda::{Driver, LIBRARY};
 use libloading::os::unix::Library;
@@ -57,6 +57,9 @@ fn symbol(handle: usize, name: &CStr) -> *mut c_void {
 
 impl Libcuda {
     fn new(handle: usize) -> Self {
+        if settings::get().disable {
+            runtime::deactivate();
+        }
         let stubs = DashMap::with_shard_amount(4);
         for (slot, name) in trampoline::NAMES.iter().enumerate() {
             let name = CStr::from_bytes_with_nul(name.as_bytes()).unwrap_or_default();

@@ -1,15 +1,15 @@
 //! Puts what the engine knows into the control protocol's terms.
 
-use crate::{runtime::Runtime, settings, signals};
+use crate::{gate, runtime::Runtime, settings, signals};
 use gpuckpt_control::{
     Allocation, Failure, Inspection, LeftToDriver, PhaseTiming, State, Status, Timing, Upload,
 };
-use gpuckpt_cuda::ProcessState;
-use gpuckpt_engine::{self as engine, Outcome, Snapshot};
+use gpuckpt_cuda::{ProcessState, Span};
+use gpuckpt_engine::{self as engine, Inventory, Outcome, Snapshot};
 use std::collections::BTreeMap;
 
 pub fn status(runtime: &Runtime, now: Snapshot) -> Status {
-    let (layout, settings) = (runtime.memory.layout(), settings::get());
+    let (inventory, settings) = (runtime.memory.inventory(), settings::get());
     // The driver has no states in between, and reports the one that an action started from.
     let cuda_state = match now.settled {
         _ if now.harmed => ProcessState::FAILED,
@@ -30,8 +30,8 @@ pub fn status(runtime: &Runtime, now: Snapshot) -> Status {
         phase: now.phase.map(|phase| phase.to_string()),
         copied_bytes: now.copied_bytes,
         context_kept: now.state == engine::State::Suspended && !now.checkpointed,
-        tracked_bytes: layout.tracked().map(|allocation| allocation.span.len as u64).sum(),
-        driver_bytes: layout.left_to_driver().map(|left| left.size as u64).sum(),
+        tracked_bytes: inventory.tracked.iter().map(|tracked| tracked.mapped as u64).sum(),
+        driver_bytes: inventory.left.iter().map(|left| left.size as u64).sum(),
         image_bytes: now.image_bytes,
         cycles: now.cycles,
         suspend_signal: signals::trigger(settings.suspend_signal),
@@ -52,9 +52,11 @@ fn timing(report: engine::Report) -> Timing {
 
 pub fn inspection(runtime: &Runtime) -> Inspection {
     let status = status(runtime, runtime.lifecycle.snapshot());
-    let layout = runtime.memory.layout();
+    let Inventory { mut tracked, mut left } = runtime.memory.inventory();
+    tracked.sort_by_key(|tracked| tracked.span);
+    left.extend(gate::inside_if_open(|| runtime.memory.graph_memory()).unwrap_or_default());
     let mut groups = BTreeMap::new();
-    for left in layout.left_to_driver() {
+    for left in left {
         let (device, reason) = (left.device.0, left.reason.name());
         let empty = || LeftToDriver { device, reason: reason.into(), count: 0, bytes: 0 };
         let group = groups.entry((device, reason)).or_insert_with(empty);
@@ -63,24 +65,22 @@ pub fn inspection(runtime: &Runtime) -> Inspection {
     }
     Inspection {
         status,
-        allocations: layout.tracked().map(allocation).collect(),
+        allocations: tracked.iter().map(|tracked| allocation(runtime, tracked)).collect(),
+        uploads_partial: runtime.memory.uploads_are_partial(),
         left_to_driver: groups.into_values().collect(),
     }
 }
 
-fn allocation(allocation: &engine::Allocation) -> Allocation {
-    let address = allocation.span.address;
-    let upload = |range: std::ops::Range<u64>| Upload {
-        offset: range.start - address,
-        size: range.end - range.start,
-    };
+fn allocation(runtime: &Runtime, tracked: &engine::Tracked) -> Allocation {
+    let address = tracked.span.address;
+    let upload = |part: Span| Upload { offset: part.address - address, size: part.len as u64 };
     Allocation {
+        kind: tracked.kind.name().into(),
         address,
-        size: allocation.size as u64,
-        mapped_bytes: allocation.span.len as u64,
-        device: allocation.device.0,
-        uploads: allocation.uploads().into_iter().map(upload).collect(),
-        uploads_partial: allocation.uploads_are_partial(),
+        size: tracked.size as u64,
+        mapped_bytes: tracked.mapped as u64,
+        device: tracked.device.0,
+        uploads: runtime.memory.uploads(tracked.span).into_iter().map(upload).collect(),
     }
 }
 

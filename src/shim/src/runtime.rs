@@ -1,9 +1,9 @@
 //! What exists in a process that has started CUDA: the engine, the socket and two threads.
 
-use crate::{contained, gate::Gate, report, say, settings, signals};
-use gpuckpt_control::{Failure, Reply, Request, Server};
+use crate::{contained, gate::Gate, report, say, settings, sharing, signals};
+use gpuckpt_control::{Answer, Failure, Reply, Request, Server};
 use gpuckpt_cuda::Driver;
-use gpuckpt_engine::{Command, Lifecycle, Memory};
+use gpuckpt_engine::{Command, Lifecycle, Memory, Options};
 use std::{
     io,
     sync::{
@@ -25,14 +25,20 @@ pub struct Runtime {
 }
 
 static RUNTIME: OnceLock<Runtime> = OnceLock::new();
-/// Set in a child that was forked after `cuInit`. All of our state there is the parent's.
-static FORKED: AtomicBool = AtomicBool::new(false);
+/// Set if the library is disabled, and in a child that was forked after `cuInit`, where all of our
+/// state is the parent's.
+static INACTIVE: AtomicBool = AtomicBool::new(false);
 static LISTENER: AtomicI32 = AtomicI32::new(-1);
 
 /// Whether calls are gated and hooked in this process.
 #[inline]
 pub fn is_active() -> bool {
-    !FORKED.load(Relaxed) && !settings::get().disable
+    !INACTIVE.load(Relaxed)
+}
+
+/// Sends every call straight to the driver from now on.
+pub fn deactivate() {
+    INACTIVE.store(true, Relaxed);
 }
 
 /// The runtime, once CUDA has started.
@@ -46,7 +52,7 @@ pub fn start(driver: &'static Driver) {
     let mut first = false;
     RUNTIME.get_or_init(|| {
         first = true;
-        let memory = Box::leak(Box::new(Memory::new(driver)));
+        let memory = Box::leak(Box::new(Memory::new(driver, settings::get().remap)));
         Runtime {
             driver,
             memory,
@@ -90,7 +96,7 @@ fn listen_on_socket() -> io::Result<()> {
     let server = &*Box::leak(Box::new(Server::bind()?));
     LISTENER.store(server.descriptor(), Relaxed);
     spawn("gpuckpt-control", || {
-        let error = server.serve(handle);
+        let error = server.serve(answer);
         LISTENER.store(-1, Relaxed);
         tracing::error!("the control socket broke: {error}");
     })
@@ -101,7 +107,7 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
 }
 
 extern "C" fn in_forked_child() {
-    FORKED.store(true, Relaxed);
+    deactivate();
     signals::HEARD.store(false, SeqCst);
     let listener = LISTENER.swap(-1, Relaxed);
     if listener >= 0 {
@@ -121,30 +127,46 @@ pub fn handle_for_application(request: Request) -> Reply {
     }
 }
 
-/// Carries out a request, on a thread of ours.
+/// Carries out a request of this process's own, on a thread of ours.
 fn handle(request: Request) -> Reply {
-    let reply = contained(None, || Some(get()?.handle(request)));
-    reply.unwrap_or_else(|| Reply::Error(Failure::refusal("gpuckpt panicked, which is a bug")))
+    answer(request, std::process::id()).reply
+}
+
+fn answer(request: Request, caller: u32) -> Answer {
+    let answer = contained(None, || Some(get()?.answer(request, caller)));
+    answer.unwrap_or_else(|| {
+        Reply::Error(Failure::refusal("gpuckpt panicked, which is a bug")).into()
+    })
 }
 
 impl Runtime {
-    fn handle(&self, request: Request) -> Reply {
-        let (command, timeout_ms) = match request {
-            Request::Status => {
-                return Reply::Status(report::status(self, self.lifecycle.snapshot()));
+    fn answer(&self, request: Request, caller: u32) -> Answer {
+        let status = || Reply::Status(report::status(self, self.lifecycle.snapshot()));
+        let timeout = |ms: Option<u64>| ms.map(|ms| Duration::from_millis(ms.min(u32::MAX.into())));
+        let plain = |command| self.run(command, Options::default());
+        Answer::from(match request {
+            Request::Status => status(),
+            Request::Inspect => Reply::Inspection(report::inspection(self)),
+            Request::Suspend { keep_context, timeout_ms, ignore_rdma } => self.run(
+                Command::Suspend { keep_context },
+                Options { timeout: timeout(timeout_ms), ignore_rdma },
+            ),
+            Request::Resume => plain(Command::Resume),
+            Request::Lock { timeout_ms } => self
+                .run(Command::Lock, Options { timeout: timeout(timeout_ms), ignore_rdma: false }),
+            Request::Checkpoint => plain(Command::Checkpoint),
+            Request::Restore => plain(Command::Restore),
+            Request::Unlock => plain(Command::Unlock),
+            Request::Share { address, id } => return sharing::lend(self, address, id, caller),
+            Request::Unshare { address, id } => {
+                self.memory.take_back(address, id, caller);
+                status()
             }
-            Request::Inspect => return Reply::Inspection(report::inspection(self)),
-            Request::Suspend { keep_context, timeout_ms } => {
-                (Command::Suspend { keep_context }, timeout_ms)
-            }
-            Request::Resume => (Command::Resume, None),
-            Request::Lock { timeout_ms } => (Command::Lock, timeout_ms),
-            Request::Checkpoint => (Command::Checkpoint, None),
-            Request::Restore => (Command::Restore, None),
-            Request::Unlock => (Command::Unlock, None),
-        };
-        let timeout = timeout_ms.map(|ms| Duration::from_millis(ms.min(u32::MAX.into())));
-        match self.lifecycle.run(command, timeout) {
+        })
+    }
+
+    fn run(&self, command: Command, options: Options) -> Reply {
+        match self.lifecycle.run(command, options) {
             Ok(snapshot) => Reply::Status(report::status(self, snapshot)),
             Err(error) => {
                 tracing::warn!("{error}");

@@ -17,6 +17,8 @@ pub struct Settings {
     pub signals_at_load: bool,
     /// Whether the suspend signal skips the driver's checkpoint.
     pub keep_context: bool,
+    /// Whether memory is served so that it can be remapped.
+    pub remap: bool,
     pub log: LevelFilter,
     pub disable: bool,
 }
@@ -29,6 +31,7 @@ impl Default for Settings {
             resume_signal: Some(Signal(libc::SIGUSR2)),
             signals_at_load: false,
             keep_context: false,
+            remap: true,
             log: LevelFilter::WARN,
             disable: false,
         }
@@ -71,6 +74,10 @@ const VARIABLES: &[(&str, Reader)] = &[
             _ => return Err("auto, 1 or 0"),
         };
         Ok(())
+    }),
+    ("REMAP", |settings, value| units::switch(value).map(|on| settings.remap = on)),
+    ("IGNORE_RDMA", |settings, value| {
+        units::switch(value).map(|on| settings.engine.ignore_rdma = on)
     }),
     ("LOG", |settings, value| {
         settings.log = match (value, units::switch(value)) {
@@ -153,6 +160,8 @@ mod tests {
             ("KEEP_CONTEXT", "On"),
             ("TIMEOUT", "2 min"),
             ("KEEP_IMAGE", "False"),
+            ("REMAP", "no"),
+            ("IGNORE_RDMA", "1"),
             ("LOG", "DEBUG"),
             ("DISABLE", ""),
         ]);
@@ -162,7 +171,9 @@ mod tests {
                 chunk_size: 8 << 20,
                 timeout: std::time::Duration::from_secs(120),
                 keep_image: KeepImage::Never,
+                ignore_rdma: true,
             },
+            remap: false,
             suspend_signal: Some(Signal(libc::SIGRTMIN() + 1)),
             resume_signal: None,
             signals_at_load: true,

@@ -136,7 +136,13 @@ pub fn next_request() -> Request {
         match PENDING.swap(0, SeqCst).cast_signed() {
             0 => drop(futex::wait(&PENDING, futex::Flags::PRIVATE, 0, None)),
             number if Some(Signal(number)) == settings.resume_signal => return Request::Resume,
-            _ => return Request::Suspend { keep_context: settings.keep_context, timeout_ms: None },
+            _ => {
+                return Request::Suspend {
+                    keep_context: settings.keep_context,
+                    timeout_ms: None,
+                    ignore_rdma: false,
+                };
+            }
         }
     }
 }

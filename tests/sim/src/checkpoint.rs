@@ -5,6 +5,7 @@ use crate::{
     world::{DEVICES, world},
 };
 use gpuckpt_cuda::{Code, CuResult, Device, ProcessState};
+use memmap2::{MmapMut, MmapOptions};
 use parking_lot::{Condvar, Mutex};
 use std::{
     io::{self, Read, Write},
@@ -15,7 +16,7 @@ use std::{
     path::Path,
     sync::{
         Once,
-        atomic::{AtomicU32, Ordering::SeqCst},
+        atomic::{AtomicI32, AtomicU32, Ordering::SeqCst},
     },
     thread,
 };
@@ -23,7 +24,11 @@ use std::{
 /// The process that called `cuInit`. A forked child cannot use CUDA.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 static STATE: Mutex<ProcessState> = Mutex::new(ProcessState::RUNNING);
+static THREAD: AtomicI32 = AtomicI32::new(0);
+static IMAGE: Mutex<Option<MmapMut>> = Mutex::new(None);
 static CHANGED: Condvar = Condvar::new();
+
+const PAGE: usize = 4096;
 
 const GET_STATE: u8 = 0;
 const LOCK: u8 = 1;
@@ -64,6 +69,7 @@ pub fn start() {
 }
 
 fn answer(mut stream: UnixStream) -> io::Result<()> {
+    THREAD.store(rustix::thread::gettid().as_raw_nonzero().get(), SeqCst);
     let mut action = [0];
     stream.read_exact(&mut action)?;
     let error = act(action[0]).err().map_or(0, |code| code.0.get());
@@ -87,6 +93,24 @@ fn act(action: u8) -> CuResult {
     } else if action == CHECKPOINT {
         let mut world = world();
         world.checkpointed_bytes = (0..DEVICES).map(|device| world.used(Device(device))).sum();
+        let mut image =
+            MmapOptions::new().len(world.checkpointed_bytes).populate().map_anon().unwrap();
+        drop(world);
+        // It takes the mapping for granted: zeros at first, and its own bytes at the restore.
+        ensure(image.iter().step_by(PAGE).all(|&byte| byte == 0), Code::UNKNOWN)?;
+        image.iter_mut().step_by(PAGE).for_each(|byte| *byte = 1);
+        *IMAGE.lock() = Some(image);
+    } else if action == RESTORE {
+        let image = IMAGE.lock().take();
+        ensure(
+            image.is_some_and(|image| image.iter().step_by(PAGE).all(|&byte| byte == 1)),
+            Code::UNKNOWN,
+        )?;
+        // As the real driver is reported to.
+        ensure(
+            !world().mappings.values().any(|mapping| mapping.physical.imported),
+            Code::INVALID_VALUE,
+        )?;
     }
     Ok(())
 }
@@ -107,6 +131,12 @@ fn ask(pid: u32, action: u8) -> Result<ProcessState, Code> {
 api! {
     fn cuCheckpointProcessGetState(pid: u32, state: Out<ProcessState>) {
         put(state, ask(pid, GET_STATE)?)
+    }
+
+    /// It answers only for the calling process.
+    fn cuCheckpointProcessGetRestoreThreadId(pid: u32, thread: Out<i32>) {
+        ensure(pid == std::process::id(), Code::NOT_SUPPORTED)?;
+        ask(pid, GET_STATE).and_then(|_| put(thread, THREAD.load(SeqCst)))
     }
 
     fn cuCheckpointProcessLock(pid: u32, _args: usize) {

@@ -1,9 +1,11 @@
 //! Devices and contexts.
 
 use crate::{
-    Host, Out, ensure, put,
+    Host, Out, ensure,
+    memory::Owner,
+    put,
     queue::Marker,
-    world::{CONTEXT_STACK, ContextState, DEVICES, check_device, current_handle, world},
+    world::{CAPACITY, CONTEXT_STACK, ContextState, DEVICES, check_device, current_handle, world},
 };
 use gpuckpt_cuda::{Code, Context, CuResult, Device};
 
@@ -23,9 +25,14 @@ fn destroy(context: Context) -> CuResult {
     let mut world = world();
     world.contexts.remove(&context).ok_or(Code::INVALID_CONTEXT)?;
     world.streams.retain(|_, stream| stream.context != context);
+    world.peers.retain(|&(peer, owner)| peer != context && owner != context);
     world.default_streams.retain(|(owner, ..)| *owner != context);
-    let owned: Vec<_> =
-        world.mappings.extract_if(.., |_, mapping| mapping.owner == Some(context)).collect();
+    let owned: Vec<_> = world
+        .mappings
+        .extract_if(.., |_, mapping| {
+            [Owner::Context(context), Owner::Import(context)].contains(&mapping.owner)
+        })
+        .collect();
     for (address, _) in owned {
         world.reservations.remove(&address);
     }
@@ -139,12 +146,38 @@ api! {
         put(device, world().contexts.get(&context).ok_or(Code::CONTEXT_IS_DESTROYED)?.device)
     }
 
+    fn cuDeviceTotalMem_v2(size: Out<usize>, device: Device) {
+        check_device(device).and_then(|()| put(size, CAPACITY))
+    }
+
+    fn cuCtxGetFlags(flags: Out<u32>) {
+        put(flags, with_current(|state| state.flags)?)
+    }
+
+    fn cuCtxSetFlags(flags: u32) {
+        with_current(|state| state.flags = flags)
+    }
+
+    fn cuCtxGetLimit(value: Out<usize>, limit: u32) {
+        ensure(limit == 0, Code::INVALID_VALUE).and_then(|()| put(value, with_current(|state| state.stack_size)?))
+    }
+
+    fn cuCtxSetLimit(limit: u32, value: usize) {
+        ensure(limit == 0, Code::INVALID_VALUE).and_then(|()| with_current(|state| state.stack_size = value))
+    }
+
     fn cuCtxSynchronize() {
         let (context, _) = world().current()?;
         world().disturb_captures(|owner, _| owner == context)?;
         drain(context);
         world().current().map(drop)
     }
+}
+
+fn with_current<T>(work: impl FnOnce(&mut ContextState) -> T) -> Result<T, Code> {
+    let mut world = world();
+    let (context, _) = world.current()?;
+    world.contexts.get_mut(&context).map(work).ok_or(Code::INVALID_CONTEXT)
 }
 
 fn write_text(to: Host, len: i32, text: &str) -> CuResult {

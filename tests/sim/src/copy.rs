@@ -2,7 +2,7 @@
 
 use crate::{
     Host, code, ensure,
-    memory::{Pieces, READ, WRITE},
+    memory::{Owner, Pieces, READ, WRITE},
     queue::Work,
     stream::{per_thread, synchronize},
     world::{FIRST_ADDRESS, World, world},
@@ -26,9 +26,13 @@ impl World {
     }
 
     /// Fails for unmapped device memory, and for host memory that DMA cannot reach.
-    fn end(&self, span: Span, device: Device, access: u32, dma: bool) -> Option<End> {
+    fn end(&self, span: Span, device: Option<Device>, access: u32, dma: bool) -> Option<End> {
         if span.address >= FIRST_ADDRESS {
-            self.resolve(span, device, access).map(End::Device)
+            // A copy reaches every device's `cuMemAlloc` memory, and mapped memory only with access.
+            let (_, mapping) = self.mapping_at(span.address)?;
+            let reached = device.filter(|_| !matches!(mapping.owner, Owner::Context(_)));
+            self.resolve(span, reached.unwrap_or(mapping.physical.device()), access)
+                .map(End::Device)
         } else {
             (!dma || self.is_pinned(span.address, span.len))
                 .then_some(End::Host(Host(span.address as usize)))
@@ -55,10 +59,21 @@ fn transfer(to: End, from: End, len: usize) {
     }
 }
 
-/// Queues a copy. Only one that involves no pageable memory may still be running afterwards.
 fn copy(to: Address, from: Address, len: usize, stream: Stream) -> CuResult {
+    let (_, device) = world().current()?;
+    copy_by(Some(device), to, from, len, stream)
+}
+
+/// Queues a copy by `device`, or by each end's own. Only one that involves no pageable memory may
+/// still be running afterwards.
+fn copy_by(
+    device: Option<Device>,
+    to: Address,
+    from: Address,
+    len: usize,
+    stream: Stream,
+) -> CuResult {
     let mut locked = world();
-    let (_, device) = locked.current()?;
     let ends = move |world: &World, dma| {
         let end = |address, access| world.end(Span { address, len }, device, access, dma);
         end(to, WRITE).zip(end(from, READ))
@@ -130,6 +145,18 @@ api! {
 
     fn cuMemcpyDtoHAsync_v2(to: Address, from: Address, len: usize, stream: Stream) {
         copy(to, from, len, stream)
+    }
+
+    fn cuMemcpyAsync(to: Address, from: Address, len: usize, stream: Stream) {
+        copy(to, from, len, stream)
+    }
+
+    fn cuMemcpyDtoD_v2(to: Address, from: Address, len: usize) {
+        copy(to, from, len, Stream::LEGACY)
+    }
+
+    fn cuMemcpyPeerAsync(to: Address, _to_context: usize, from: Address, _from_context: usize, len: usize, stream: Stream) {
+        copy_by(None, to, from, len, stream)
     }
 
     fn cuMemcpy2D_v2(copy: &Copy2d) {

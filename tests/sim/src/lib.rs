@@ -28,8 +28,12 @@ mod faults;
 mod kernel;
 mod lookup;
 mod memory;
+mod pointer;
+mod pool;
 mod queue;
+mod sharing;
 mod stream;
+mod vmm;
 mod world;
 
 use gpuckpt_cuda::{Code, CuResult};

@@ -1,6 +1,9 @@
 //! `cuGetProcAddress`.
 
-use crate::{Out, Text, checkpoint, context, copy, ensure, kernel, memory, put, stream};
+use crate::{
+    Out, Text, checkpoint, context, copy, ensure, kernel, memory, pointer, pool, put, sharing,
+    stream, vmm,
+};
 use gpuckpt_cuda::Code;
 
 const TABLES: &[&[(&str, *const ())]] = &[
@@ -10,6 +13,10 @@ const TABLES: &[&[(&str, *const ())]] = &[
     copy::TABLE,
     kernel::TABLE,
     memory::TABLE,
+    pointer::TABLE,
+    pool::TABLE,
+    sharing::TABLE,
+    vmm::TABLE,
     stream::TABLE,
 ];
 const PER_THREAD_STREAM: u64 = 2;

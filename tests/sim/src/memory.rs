@@ -1,15 +1,17 @@
-//! Device memory: the driver's own allocations, and virtual memory management.
+//! Device memory, and the driver's own allocations.
 
 use crate::{
-    Host, Out, context, ensure, put,
-    world::{CAPACITY, DEVICES, FIRST_ADDRESS, GRANULARITY, World, check_device, world},
+    Out, context, ensure, put,
+    world::{CAPACITY, DEVICES, FIRST_ADDRESS, GRANULARITY, World, world},
 };
-use gpuckpt_cuda::{
-    Access, Address, AllocationProp, Code, Context, CuResult, Device, MemHandle, Span, Stream,
-};
+use gpuckpt_cuda::{Address, AllocationProp, Code, Context, CuResult, Device, Pool, Span, Stream};
 use memmap2::MmapMut;
 use parking_lot::Mutex;
-use std::{ops::Range, sync::Arc};
+use std::{
+    fs::File,
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
 /// What released memory holds, and so what new memory holds.
 const POISON: u8 = 0xdb;
@@ -17,19 +19,50 @@ const ALIGNMENT: usize = 512;
 pub const READ: u32 = 1;
 pub const WRITE: u32 = 3;
 
+/// The flags of each device.
+pub type Rights = [u32; DEVICES as usize];
+
+pub fn only(device: Device) -> Rights {
+    std::array::from_fn(|index| if index == device.0 as usize { WRITE } else { 0 })
+}
+
 pub struct Physical {
     pub prop: AllocationProp,
     pub size: usize,
     pub bytes: Mutex<MmapMut>,
+    /// What holds the bytes once they are shared.
+    pub file: OnceLock<File>,
+    pub imported: bool,
+}
+
+impl Physical {
+    pub fn device(&self) -> Device {
+        Device(self.prop.location.id)
+    }
+}
+
+/// Who made a mapping.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    /// `cuMemMap`.
+    Application,
+    /// `cuMemAlloc`.
+    Context(Context),
+    /// `cuIpcOpenMemHandle`.
+    Import(Context),
+    Pool(Pool),
+    Graph,
+    /// It is freed, and goes when a stream gets there.
+    Freed,
 }
 
 pub struct Mapping {
     pub len: usize,
     pub physical: Arc<Physical>,
-    /// The flags of each device.
-    pub access: [u32; DEVICES as usize],
-    /// The context of a `cuMemAlloc`.
-    pub owner: Option<Context>,
+    pub access: Rights,
+    pub owner: Owner,
+    pub id: u64,
+    pub sync_memops: bool,
 }
 
 /// The bytes behind a range of addresses.
@@ -65,8 +98,13 @@ impl World {
         Some(Pieces(pieces))
     }
 
+    /// The mapping at `address`, as the API sees it.
+    pub fn visible_at(&self, address: Address) -> Option<(Address, &Mapping)> {
+        self.mapping_at(address).filter(|(_, mapping)| mapping.owner != Owner::Freed)
+    }
+
     /// Takes the lowest free addresses, so that freed ones come back.
-    fn reserve(&mut self, len: usize, alignment: usize) -> Result<Address, Code> {
+    pub fn reserve(&mut self, len: usize, alignment: usize) -> Result<Address, Code> {
         ensure(len < 1 << 44, Code::OUT_OF_MEMORY)?;
         let mut address = FIRST_ADDRESS;
         for (&start, &taken) in &self.reservations {
@@ -79,57 +117,89 @@ impl World {
         Ok(address)
     }
 
-    fn create(&mut self, size: usize, prop: AllocationProp) -> Result<Arc<Physical>, Code> {
+    pub fn create(&mut self, size: usize, prop: AllocationProp) -> Result<Arc<Physical>, Code> {
         ensure(
             size <= CAPACITY.saturating_sub(self.used(Device(prop.location.id))),
             Code::OUT_OF_MEMORY,
         )?;
         let mut bytes = MmapMut::map_anon(size).or(Err(Code::OUT_OF_MEMORY))?;
         bytes.fill(POISON);
-        let physical = Arc::new(Physical { prop, size, bytes: Mutex::new(bytes) });
+        let physical = Arc::new(Physical {
+            prop,
+            size,
+            bytes: Mutex::new(bytes),
+            file: OnceLock::new(),
+            imported: false,
+        });
         self.physicals.push(Arc::downgrade(&physical));
         Ok(physical)
+    }
+
+    pub fn map(&mut self, address: Address, owner: Owner, physical: Arc<Physical>, access: Rights) {
+        let (len, id) = (physical.size, self.new_id() as u64);
+        self.mappings
+            .insert(address, Mapping { len, physical, access, owner, id, sync_memops: false });
+    }
+
+    /// Maps memory at addresses of the driver's choice.
+    pub fn place(
+        &mut self,
+        owner: Owner,
+        physical: Arc<Physical>,
+        access: Rights,
+    ) -> Result<Address, Code> {
+        let address = self.reserve(
+            physical.size,
+            if physical.size < GRANULARITY { ALIGNMENT } else { GRANULARITY },
+        )?;
+        self.map(address, owner, physical, access);
+        Ok(address)
+    }
+
+    pub fn allocate_for(
+        &mut self,
+        owner: Owner,
+        len: usize,
+        device: Device,
+        access: Rights,
+    ) -> Result<Address, Code> {
+        let physical = self.create(len, AllocationProp::on(device))?;
+        self.place(owner, physical, access)
     }
 
     fn allocate(&mut self, len: usize) -> Result<Address, Code> {
         let (context, device) = self.current()?;
         self.check_capture_mode()?;
         ensure(len > 0, Code::INVALID_VALUE)?;
-        let physical = self.create(len, AllocationProp::on(device))?;
-        let address = self.reserve(len, if len < GRANULARITY { ALIGNMENT } else { GRANULARITY })?;
-        let access =
-            std::array::from_fn(|index| if index == device.0 as usize { WRITE } else { 0 });
-        self.mappings.insert(address, Mapping { len, physical, access, owner: Some(context) });
-        Ok(address)
+        let mut access = only(device);
+        for (peer, _) in self.peers.iter().filter(|(_, owner)| *owner == context) {
+            access[self.contexts[peer].device.0 as usize] = WRITE;
+        }
+        self.allocate_for(Owner::Context(context), len, device, access)
     }
 
-    fn owner_of(&self, address: Address) -> Result<Context, Code> {
-        self.mappings.get(&address).and_then(|mapping| mapping.owner).ok_or(Code::INVALID_VALUE)
+    pub fn owner_of(&self, address: Address) -> Result<Owner, Code> {
+        self.mappings.get(&address).map(|mapping| mapping.owner).ok_or(Code::INVALID_VALUE)
     }
 
-    fn free(&mut self, address: Address) -> CuResult {
+    /// Marks an allocation as freed, and returns whose it was.
+    fn disown(&mut self, address: Address) -> Result<Owner, Code> {
+        let mapping = self.mappings.get_mut(&address).ok_or(Code::INVALID_VALUE)?;
+        match mapping.owner {
+            Owner::Pool(pool) => {
+                _ = self.pools.entry(pool).and_modify(|state| state.used -= mapping.len as u64)
+            }
+            Owner::Context(_) | Owner::Graph => {}
+            _ => return Err(Code::INVALID_VALUE),
+        }
+        Ok(std::mem::replace(&mut mapping.owner, Owner::Freed))
+    }
+
+    /// Undoes [`Self::place`].
+    pub fn remove(&mut self, address: Address) -> CuResult {
         self.reservations.remove(&address);
         self.mappings.remove(&address).map(drop).ok_or(Code::INVALID_VALUE)
     }
-
-    /// The starts of the `cuMemMap` mappings that make up exactly `span`.
-    fn whole_mappings(&self, span: Span) -> Result<Vec<Address>, Code> {
-        let (mut starts, mut address) = (Vec::new(), span.address);
-        while address < span.end() {
-            starts.push(address);
-            address += self
-                .mappings
-                .get(&address)
-                .filter(|m| m.owner.is_none())
-                .ok_or(Code::INVALID_VALUE)?
-                .len as u64;
-        }
-        ensure(address == span.end() && span.len > 0, Code::INVALID_VALUE).map(|()| starts)
-    }
-}
-
-fn check_granular(size: usize) -> CuResult {
-    ensure(size > 0 && size.is_multiple_of(GRANULARITY), Code::INVALID_VALUE)
 }
 
 api! {
@@ -144,99 +214,38 @@ api! {
         put(address, world().allocate(width.next_multiple_of(ALIGNMENT).saturating_mul(height))?)
     }
 
+    /// It is ordinary device memory here.
+    fn cuMemAllocManaged(address: Out<Address>, size: usize, _flags: u32) {
+        put(address, world().allocate(size)?)
+    }
+
     fn cuMemFree_v2(address: Address) {
         world().check_capture_mode()?;
         if address == 0 {
             return Ok(());
         }
-        let owner = world().owner_of(address)?;
-        context::drain(owner);
-        world().free(address)
+        let owner = world().disown(address)?;
+        if let Owner::Context(context) = owner {
+            context::drain(context);
+        }
+        world().remove(address)
     }
 
     fn cuMemFreeAsync(address: Address, stream: Stream) {
         let mut locked = world();
-        locked.owner_of(address)?;
-        ensure(locked.stream(stream)?.capture.is_none(), Code::INVALID_VALUE)?;
-        locked.submit(stream, Arc::new(move || world().free(address)))
+        if locked.stream(stream)?.capture.is_some() {
+            return ensure(locked.owner_of(address)? == Owner::Graph, Code::INVALID_VALUE);
+        }
+        if address == 0 {
+            return Ok(());
+        }
+        locked.disown(address)?;
+        locked.submit(stream, Arc::new(move || world().remove(address)))
     }
 
     fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) {
         let mut world = world();
         let (_, device) = world.current()?;
         put(free, CAPACITY.saturating_sub(world.used(device))).and(put(total, CAPACITY))
-    }
-
-    fn cuMemGetAllocationGranularity(size: Out<usize>, _prop: &AllocationProp, _option: u32) {
-        put(size, GRANULARITY)
-    }
-
-    fn cuMemAddressReserve(address: Out<Address>, size: usize, _align: usize, _hint: Address, _flags: u64) {
-        check_granular(size)?;
-        put(address, world().reserve(size, GRANULARITY)?)
-    }
-
-    fn cuMemAddressFree(address: Address, size: usize) {
-        let mut world = world();
-        ensure(world.reservations.get(&address) == Some(&size), Code::INVALID_VALUE)?;
-        ensure(world.mappings.range(address..address + size as u64).next().is_none(), Code::INVALID_VALUE)?;
-        world.reservations.remove(&address);
-        Ok(())
-    }
-
-    fn cuMemCreate(handle: Out<MemHandle>, size: usize, prop: Option<&AllocationProp>, flags: u64) {
-        let (prop, mut world) = (*prop.ok_or(Code::INVALID_VALUE)?, world());
-        check_granular(size).and(ensure(flags == 0, Code::INVALID_VALUE))?;
-        check_device(Device(prop.location.id))?;
-        let (physical, id) = (world.create(size, prop)?, MemHandle(world.new_id() as u64));
-        put(handle, id)?;
-        world.handles.insert(id, (physical, 1));
-        Ok(())
-    }
-
-    fn cuMemRelease(handle: MemHandle) {
-        let mut world = world();
-        world.handles.get_mut(&handle).ok_or(Code::INVALID_VALUE)?.1 -= 1;
-        world.handles.retain(|_, (_, references)| *references > 0);
-        Ok(())
-    }
-
-    fn cuMemMap(address: Address, len: usize, offset: usize, handle: MemHandle, flags: u64) {
-        let mut world = world();
-        let physical = world.handles.get(&handle).ok_or(Code::INVALID_VALUE)?.0.clone();
-        check_granular(len).and(ensure(flags == 0, Code::INVALID_VALUE))?;
-        ensure(offset == 0 && len == physical.size, Code::NOT_SUPPORTED)?;
-        let end = address + len as u64;
-        let reserved = world.reservations.range(..=address).next_back();
-        let inside = reserved.is_some_and(|(&start, &len)| end <= start + len as u64);
-        let free = world.mapping_at(address).is_none() && world.mappings.range(address..end).next().is_none();
-        ensure(inside && free && address.is_multiple_of(GRANULARITY as u64), Code::INVALID_VALUE)?;
-        world.mappings.insert(address, Mapping { len, physical, access: [0; _], owner: None });
-        Ok(())
-    }
-
-    fn cuMemUnmap(address: Address, len: usize) {
-        let mut world = world();
-        for start in world.whole_mappings(Span { address, len })? {
-            world.mappings.remove(&start);
-        }
-        Ok(())
-    }
-
-    fn cuMemSetAccess(address: Address, len: usize, list: Host, count: usize) {
-        let mut world = world();
-        for start in world.whole_mappings(Span { address, len })? {
-            for access in list.slice::<Access>(count) {
-                check_device(Device(access.location.id))?;
-                world.mappings.entry(start).and_modify(|m| m.access[access.location.id as usize] = access.flags);
-            }
-        }
-        Ok(())
-    }
-
-    fn cuPointerGetAttribute(value: Host, attribute: u32, address: Address) {
-        ensure(attribute == 2 && world().mapping_at(address).is_some(), Code::INVALID_VALUE)?;
-        value.slice_mut(1)[0] = 2u32;
-        Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use crate::{
     Out, code, ensure, put,
     queue::{Marker, Queue, Work},
-    world::{Capture, StreamState, World, world},
+    world::{CAPTURE_MODE, Capture, StreamState, World, world},
 };
 use gpuckpt_cuda::{Code, Context, CuResult, Event, Stream};
 use std::{sync::Arc, thread};
@@ -125,6 +125,15 @@ api! {
 
     fn cuStreamSynchronize(stream: Stream) {
         synchronize(stream)
+    }
+
+    fn cuStreamGetCtx(stream: Stream, context: Out<Context>) {
+        put(context, world().stream(stream)?.context)
+    }
+
+    fn cuThreadExchangeStreamCaptureMode(mode: &mut u32) {
+        *mode = CAPTURE_MODE.replace(*mode);
+        Ok(())
     }
 
     fn cuStreamQuery(stream: Stream) {

@@ -3,13 +3,14 @@
 use crate::{
     ensure,
     memory::{Mapping, Physical},
+    pool::PoolState,
     queue::{Marker, Queue, Work},
 };
-use gpuckpt_cuda::{Address, Code, Context, CuResult, Device, Event, MemHandle, Stream};
+use gpuckpt_cuda::{Address, Code, Context, CuResult, Device, Event, MemHandle, Pool, Stream};
 use parking_lot::{Mutex, MutexGuard};
 use std::{
-    cell::RefCell,
-    collections::BTreeMap,
+    cell::{Cell, RefCell},
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, LazyLock, Weak},
     thread::ThreadId,
 };
@@ -19,17 +20,20 @@ pub const CAPACITY: usize = 4 << 30;
 pub const GRANULARITY: usize = 2 << 20;
 /// Above every host address.
 pub const FIRST_ADDRESS: Address = 1 << 48;
-const CONTEXT_BYTES: usize = 64 << 20;
+/// A context takes this, and as much again for each KiB of its stack limit.
+const CONTEXT_BYTES: usize = 32 << 20;
 
 pub struct ContextState {
     pub device: Device,
     /// The sticky error of a kernel or a copy that went wrong.
     pub fault: Option<Code>,
+    pub stack_size: usize,
+    pub flags: u32,
 }
 
 impl ContextState {
     pub fn on(device: Device) -> Self {
-        Self { device, fault: None }
+        Self { device, fault: None, stack_size: 1024, flags: 0 }
     }
 }
 
@@ -64,6 +68,10 @@ pub struct World {
     /// With the application's count of references.
     pub handles: BTreeMap<MemHandle, (Arc<Physical>, usize)>,
     pub physicals: Vec<Weak<Physical>>,
+    pub pools: BTreeMap<Pool, PoolState>,
+    pub current_pools: BTreeMap<Device, Pool>,
+    /// A context, and one whose memory it may touch.
+    pub peers: BTreeSet<(Context, Context)>,
     pub pinned: BTreeMap<usize, usize>,
     pub checkpointed_bytes: usize,
 }
@@ -75,6 +83,7 @@ pub fn world() -> MutexGuard<'static, World> {
 
 thread_local! {
     pub static CONTEXT_STACK: RefCell<Vec<Context>> = const { RefCell::new(Vec::new()) };
+    pub static CAPTURE_MODE: Cell<u32> = const { Cell::new(0) };
 }
 
 pub fn current_handle() -> Option<Context> {
@@ -103,8 +112,11 @@ impl World {
         let physicals = self.physicals.iter().filter_map(Weak::upgrade);
         let memory: usize =
             physicals.filter(|p| p.prop.location == device.into()).map(|p| p.size).sum();
+        let contexts = self.contexts.values().filter(|state| state.device == device);
         memory
-            + CONTEXT_BYTES * self.contexts.values().filter(|state| state.device == device).count()
+            + contexts
+                .map(|state| CONTEXT_BYTES + CONTEXT_BYTES * state.stack_size / 1024)
+                .sum::<usize>()
     }
 
     /// Marks the work that is queued so far in `context`.
@@ -127,8 +139,9 @@ impl World {
     /// For the calls that a global capture forbids, and a thread-local one forbids to its thread.
     pub fn check_capture_mode(&mut self) -> CuResult {
         let thread = std::thread::current().id();
-        self.disturb_captures(|_, capture| {
-            capture.mode == 0 || (capture.mode == 1 && capture.thread == thread)
+        self.disturb_captures(|_, capture| match CAPTURE_MODE.get() {
+            2 => false,
+            own => (own, capture.mode) == (0, 0) || (capture.mode != 2 && capture.thread == thread),
         })
     }
 }

@@ -1,6 +1,7 @@
 //! The `gpuckpt` command.
 
 mod launch;
+mod nvml;
 mod progress;
 mod render;
 
@@ -41,6 +42,9 @@ enum Command {
         /// How long to wait for the GPU's work to end, such as 10s [default: GPUCKPT_TIMEOUT]
         #[arg(long, value_parser = timeout)]
         timeout: Option<Duration>,
+        /// Go ahead although an RDMA device is open: safe only if no GPU memory is registered with it
+        #[arg(long)]
+        ignore_rdma: bool,
     },
     /// Bring a suspended process back
     Resume {
@@ -98,9 +102,9 @@ fn main() -> ExitCode {
 fn execute(command: Command) -> Result<Output, Failure> {
     match command {
         Command::Run { command } => Err(Failure::refusal(launch::exec(&command))),
-        Command::Suspend { pid, keep_context, timeout } => {
+        Command::Suspend { pid, keep_context, timeout, ignore_rdma } => {
             let timeout_ms = timeout.map(|timeout| timeout.as_millis() as u64);
-            change(pid, Request::Suspend { keep_context, timeout_ms })
+            change(pid, Request::Suspend { keep_context, timeout_ms, ignore_rdma })
         }
         Command::Resume { pid } => change(pid, Request::Resume),
         Command::Status { pid } => {
@@ -109,7 +113,11 @@ fn execute(command: Command) -> Result<Output, Failure> {
         }
         Command::Inspect { pid } => {
             let inspection = ask(pid, Client::inspect)?;
-            Ok(Output { text: render::inspection(&inspection), json: json!(inspection) })
+            let usage = nvml::usage(&inspection);
+            let mut json = json!(inspection);
+            json["gpu_bytes"] = json!(usage.map(|usage| usage.total));
+            json["context_bytes"] = json!(usage.map(|usage| usage.context));
+            Ok(Output { text: render::inspection(&inspection, usage), json })
         }
         Command::List => list(),
     }

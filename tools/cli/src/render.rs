@@ -1,7 +1,9 @@
 //! Results as text for people.
 
+use crate::nvml::Usage;
 use gpuckpt_control::{Allocation, Inspection, State, Status, Timing, Trigger};
 use indicatif::HumanBytes;
+use std::fmt::Display;
 
 /// What a suspend or a resume did.
 pub fn change(before: &Status, after: &Status) -> String {
@@ -34,18 +36,43 @@ pub fn status(status: &Status) -> String {
     rows.iter().map(|(label, value)| format!("{label:20}{value}")).collect::<Vec<_>>().join("\n")
 }
 
-pub fn inspection(inspection: &Inspection) -> String {
+pub fn inspection(inspection: &Inspection, usage: Option<Usage>) -> String {
+    let row = |label: &str, device: &dyn Display, size: &dyn Display, rest: &dyn Display| {
+        format!("{label:28}{device:>4}{:>13}  {rest}", size.to_string()).trim_end().to_owned()
+    };
     let mut lines = vec![status(&inspection.status), String::new()];
-    lines.push(format!("{:18}{:>4}{:>13}  UPLOADED BY THE HOST", "ADDRESS", "GPU", "SIZE"));
+    lines.push(row("ON THE FAST PATH", &"GPU", &"SIZE", &"UPLOADED BY THE HOST"));
     for allocation in &inspection.allocations {
-        let Allocation { address, device, size, .. } = allocation;
-        let size = HumanBytes(*size).to_string();
-        lines.push(format!("{address:<#18x}{device:>4}{size:>13}  {}", uploads(allocation)));
+        let Allocation { kind, address, device, mapped_bytes, .. } = allocation;
+        lines.push(row(
+            &format!("{kind:11}{address:#x}"),
+            device,
+            &HumanBytes(*mapped_bytes),
+            &uploads(allocation),
+        ));
     }
-    lines.push(format!("\n{:18}{:>4}{:>13}  COUNT", "LEFT TO THE DRIVER", "GPU", "SIZE"));
+    if inspection.uploads_partial {
+        lines.push("There were too many separate uploads to record them all.".into());
+    }
+    lines.extend([String::new(), row("LEFT TO THE DRIVER", &"GPU", &"SIZE", &"COUNT")]);
     for left in &inspection.left_to_driver {
-        let size = HumanBytes(left.bytes).to_string();
-        lines.push(format!("{:18}{:>4}{size:>13}  {}", left.reason, left.device, left.count));
+        lines.push(row(&left.reason, &left.device, &HumanBytes(left.bytes), &left.count));
+    }
+    match usage {
+        Some(Usage { total, context }) => lines.extend([
+            row("contexts and code", &"", &HumanBytes(context), &""),
+            String::new(),
+            row("IN ALL", &"", &HumanBytes(total), &""),
+        ]),
+        None if inspection.status.state == State::Running => {
+            lines.push(row(
+                "contexts and code",
+                &"",
+                &"unknown",
+                &"NVML does not list the process",
+            ));
+        }
+        None => {}
     }
     lines.join("\n")
 }
@@ -92,11 +119,10 @@ fn phases(timing: &Timing) -> String {
 
 fn uploads(allocation: &Allocation) -> String {
     let bytes = HumanBytes(allocation.uploads.iter().map(|upload| upload.size).sum());
-    let more = if allocation.uploads_partial { " or more" } else { "" };
     match &allocation.uploads[..] {
         [] => "-".into(),
         [only] => format!("{bytes} at offset {:#x}", only.offset),
-        all => format!("{bytes} in {} ranges{more}", all.len()),
+        all => format!("{bytes} in {} ranges", all.len()),
     }
 }
 

@@ -33,13 +33,13 @@ hooks! {
     }
 }
 
-fn act(call: &Call<impl Fn() -> CuResult>, pid: i32, request: Request) -> CuResult {
+fn act<R>(call: &Call<impl Fn() -> CuResult, R>, pid: i32, request: Request) -> CuResult {
     ask(pid, request).map_or_else(|| call.real(), |status| status.map(drop))
 }
 
 /// The fast path has neither a device map nor custom storage, and must not ignore them.
-fn act_plainly(
-    call: &Call<impl Fn() -> CuResult>,
+fn act_plainly<R>(
+    call: &Call<impl Fn() -> CuResult, R>,
     pid: i32,
     request: Request,
     args: Ptr<CheckpointArgs>,
@@ -58,7 +58,7 @@ fn ask(pid: i32, request: Request) -> Option<Result<Status, Code>> {
         match runtime::handle_for_application(request) {
             Reply::Status(status) => Ok(status),
             Reply::Error(failure) => Err(failure.into()),
-            Reply::Inspection(inspection) => Ok(inspection.status),
+            Reply::Inspection(_) | Reply::Shared(_) => return Some(Err(Code::UNKNOWN)),
         }
     } else {
         Client::new(pid).command(request, || ())

@@ -1,7 +1,6 @@
 //! The lives of contexts and of stream captures.
 
-use super::Ptr;
-use crate::runtime;
+use super::{Call, Ptr};
 use gpuckpt_cuda::{Context, CuResult, Device, Stream};
 
 hooks! {
@@ -10,17 +9,17 @@ hooks! {
         "cuCtxCreate", "cuCtxCreate_v2", "cuGLCtxCreate", "cuGLCtxCreate_v2",
         "cuVDPAUCtxCreate", "cuVDPAUCtxCreate_v2"
     ](call; context: Ptr<Context>, flags: u32, device: Device, a: usize, b: usize) {
-        call.real().and_then(|()| created(context, device))
+        create_context(&call, context, device)
     }
 
     fn create_v3["cuCtxCreate_v3"](
         call; context: Ptr<Context>, affinities: usize, count: i32, flags: u32, device: Device
     ) {
-        call.real().and_then(|()| created(context, device))
+        create_context(&call, context, device)
     }
 
     fn create_v4["cuCtxCreate_v4"](call; context: Ptr<Context>, params: usize, flags: u32, device: Device) {
-        call.real().and_then(|()| created(context, device))
+        create_context(&call, context, device)
     }
 
     fn destroy["cuCtxDestroy", "cuCtxDestroy_v2"](call; context: Context) {
@@ -55,9 +54,12 @@ hooks! {
     }
 }
 
-fn created(context: Ptr<Context>, device: Device) -> CuResult {
-    if let Some(runtime) = runtime::get() {
-        runtime.memory.context_created(context.get()?, device);
-    }
-    Ok(())
+fn create_context<R>(
+    call: &Call<impl Fn() -> CuResult, R>,
+    context: Ptr<Context>,
+    device: Device,
+) -> CuResult {
+    call.with_memory(|memory| {
+        call.output(context).map(|context| memory.context_created(context, device))
+    })
 }

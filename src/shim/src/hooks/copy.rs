@@ -1,12 +1,12 @@
-//! Notes which ranges the host uploads to. That is layout information, never a source of data.
+//! Copies. They tell which ranges the host uploads to: layout information, never a source of data.
 //!
-//! The asynchronous variants have a stream as their last argument. The others ignore it.
+//! Where one hook serves a synchronous function too, that function ignores the stream.
 
 use super::Ptr;
 use crate::runtime;
-use gpuckpt_cuda::{Address, CuResult, MemoryType, Span};
+use gpuckpt_cuda::{Address, Code, CuResult, MemoryType, Span, Stream};
 
-/// Of a strided copy, at most this many rows are noted: more than an allocation remembers.
+/// Of a strided copy, at most this many rows are noted.
 const MAX_ROWS: usize = 2048;
 
 hooks! {
@@ -16,10 +16,28 @@ hooks! {
         call.real().map(|()| record(to, len, None))
     }
 
-    fn unified["cuMemcpy", "cuMemcpyAsync", "cuMemcpyWithAttributesAsync"](
-        call; to: Address, from: Address, len: usize, a: usize, b: usize
+    fn unified["cuMemcpy"](call; to: Address, from: Address, len: usize) {
+        let copied = call.real().map(|()| record(to, len, Some(from)));
+        copied.or_else(|code| between_devices(code, to, from, len, call.stream(Stream::NULL)))
+    }
+
+    fn unified_async["cuMemcpyAsync"](call; to: Address, from: Address, len: usize, stream: Stream) {
+        let copied = call.real().map(|()| record(to, len, Some(from)));
+        copied.or_else(|code| between_devices(code, to, from, len, call.stream(stream)))
+    }
+
+    fn with_attributes["cuMemcpyWithAttributesAsync"](
+        call; to: Address, from: Address, len: usize, attributes: usize, stream: usize
     ) {
         call.real().map(|()| record(to, len, Some(from)))
+    }
+
+    fn device_to_device["cuMemcpyDtoD_v2"](call; to: Address, from: Address, len: usize) {
+        call.real().or_else(|code| between_devices(code, to, from, len, call.stream(Stream::NULL)))
+    }
+
+    fn device_to_device_async["cuMemcpyDtoDAsync_v2"](call; to: Address, from: Address, len: usize, stream: Stream) {
+        call.real().or_else(|code| between_devices(code, to, from, len, call.stream(stream)))
     }
 
     fn batch["cuMemcpyBatchAsync", "cuMemcpyBatchAsync_v2"](
@@ -27,7 +45,10 @@ hooks! {
         a: usize, b: usize, c: usize, d: usize, e: usize
     ) {
         call.real()?;
-        (0..count).try_for_each(|i| Ok(record(to.nth(i)?, len.nth(i)?, Some(from.nth(i)?))))
+        for index in 0..count {
+            record(to.nth(index)?, len.nth(index)?, Some(from.nth(index)?));
+        }
+        Ok(())
     }
 
     fn plane["cuMemcpy2D_v2", "cuMemcpy2DUnaligned_v2", "cuMemcpy2DAsync_v2"](
@@ -103,6 +124,15 @@ fn record(address: Address, len: usize, unified_source: Option<Address>) {
     if let Some(runtime) = runtime::get() {
         runtime.memory.record_upload(Span { address, len }, unified_source);
     }
+}
+
+/// The second try for a copy that the driver has refused with `code`.
+#[cold]
+fn between_devices(code: Code, to: Address, from: Address, len: usize, stream: Stream) -> CuResult {
+    let runtime = runtime::get().filter(|_| code == Code::INVALID_VALUE);
+    runtime
+        .and_then(|runtime| runtime.memory.copy_between_devices(to, from, len, stream))
+        .unwrap_or(Err(code))
 }
 
 fn record_block(from: Side3d, to: Side3d, [width, height, depth]: [usize; 3]) -> CuResult {

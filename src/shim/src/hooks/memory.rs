@@ -5,26 +5,22 @@ use gpuckpt_cuda::{Address, Stream};
 
 hooks! {
     fn allocate["cuMemAlloc_v2"](call; address: Ptr<Address>, size: usize) {
-        if address.is_null() {
-            return call.real();
-        }
-        call.with_memory(|memory| {
-            address.set(memory.allocate(size, || call.real().and_then(|()| address.get()))?)
-        })
+        call.allocating(address, |memory, by_driver| memory.allocate(size, by_driver))
     }
 
     fn allocate_pitched["cuMemAllocPitch_v2"](
         call; address: Ptr<Address>, pitch: Ptr<usize>, width: usize, height: usize, element: u32
     ) {
-        if address.is_null() || pitch.is_null() || !matches!(element, 4 | 8 | 16) {
-            return call.real();
-        }
-        call.with_memory(|memory| {
-            let Some(row) = memory.pitch(width) else { return call.real() };
-            pitch.set(row)?;
-            let by_driver = || call.real().and_then(|()| address.get());
-            address.set(memory.allocate(row.saturating_mul(height), by_driver)?)
+        call.allocating(address, |memory, by_driver| match memory.pitch(width) {
+            Some(row) if matches!(element, 4 | 8 | 16) && pitch.set(row).is_ok() => {
+                memory.allocate(row.saturating_mul(height), by_driver)
+            }
+            _ => by_driver(),
         })
+    }
+
+    fn allocate_managed["cuMemAllocManaged"](call; address: Ptr<Address>, size: usize, flags: u32) {
+        call.allocating(address, |memory, by_driver| by_driver().inspect(|&address| memory.allocated_managed(address, size)))
     }
 
     fn free["cuMemFree_v2"](call; address: Address) {

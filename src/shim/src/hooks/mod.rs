@@ -19,7 +19,7 @@ macro_rules! hooks {
                     // SAFETY: the slot is bound to a function that this hook lists, and which has
                     // the hook's signature.
                     let real = unsafe { std::mem::transmute::<usize, Real>(slot.real()) };
-                    let $call = super::Call { slot, real: || real($($arg),*) };
+                    let $call = super::Call { slot, function: real, real: || real($($arg),*) };
                     $body
                 })
             }
@@ -30,25 +30,36 @@ macro_rules! hooks {
 mod checkpoint;
 mod context;
 mod copy;
+mod handles;
+mod interop;
 mod memory;
+mod pointers;
+mod pools;
 mod start;
 
-use crate::{contained, runtime, trampoline::Slot};
-use gpuckpt_cuda::{Code, CuResult, Stream};
+use crate::{contained, per_thread, runtime, trampoline::Slot};
+use gpuckpt_cuda::{Address, Code, CuResult, Stream};
 use gpuckpt_engine::Memory;
-use std::cell::Cell;
 
-const TABLES: &[&[(&[&str], *const ())]] =
-    &[checkpoint::HOOKS, context::HOOKS, copy::HOOKS, memory::HOOKS, start::HOOKS];
+const TABLES: &[&[(&[&str], *const ())]] = &[
+    checkpoint::HOOKS,
+    context::HOOKS,
+    copy::HOOKS,
+    handles::HOOKS,
+    interop::HOOKS,
+    memory::HOOKS,
+    pointers::HOOKS,
+    pools::HOOKS,
+    start::HOOKS,
+];
 
-/// The starts of the names that do not pass the gate.
-const UNGATED: &[&str] = &[
-    // These touch no GPU, and a program that has suspended itself needs them to come back.
-    "cuCheckpoint",
-    "cuDriverGetVersion",
-    "cuGetError",
-    "cuGetProcAddress",
-    // These wait in the engine instead, where they also keep the gate from closing.
+/// The starts of the names that do not pass the gate. They touch no GPU, and a program that has
+/// suspended itself needs them to come back.
+const UNGATED: &[&str] = &["cuCheckpoint", "cuDriverGetVersion", "cuGetError", "cuGetProcAddress"];
+
+/// The starts of the names whose hooks wait in the engine instead of at the gate, and there also
+/// keep the gate from closing.
+const SELF_GATED: &[&str] = &[
     "cuCtxDestroy",
     "cuCtxDetach",
     "cuDevicePrimaryCtxRelease",
@@ -62,45 +73,64 @@ pub fn treatment(name: &str) -> (usize, bool) {
     let hook = TABLES.iter().copied().flatten().find(|(names, _)| names.contains(&name));
     (
         hook.map_or(0, |(_, hook)| hook.expose_provenance()),
-        !UNGATED.iter().any(|start| name.starts_with(start)),
+        !UNGATED.iter().chain(SELF_GATED).any(|start| name.starts_with(start)),
     )
-}
-
-thread_local! {
-    /// The slot whose hook this thread is in.
-    static CURRENT: Cell<Option<&'static Slot>> = const { Cell::new(None) };
 }
 
 /// Tells the hook that is about to run which function it stands for. Returns false inside another
 /// hook, where the caller is a profiler's callback and the engine may be locked.
 #[inline]
 pub fn prepare(slot: &'static Slot) -> bool {
-    CURRENT.with(|current| current.get().is_none() && current.replace(Some(slot)).is_none())
+    per_thread::with(|own| own.hooked.get().is_none() && own.hooked.replace(Some(slot)).is_none())
 }
 
 #[inline]
 fn run(hook: impl FnOnce(&'static Slot) -> CuResult) -> CuResult {
-    CURRENT.with(|current| {
-        let result = contained(Err(Code::UNKNOWN), || hook(current.get().ok_or(Code::UNKNOWN)?));
-        current.set(None);
+    per_thread::with(|own| {
+        let result = contained(Err(Code::UNKNOWN), || hook(own.hooked.get().ok_or(Code::UNKNOWN)?));
+        own.hooked.set(None);
         result
     })
 }
 
 /// One call of the application.
-struct Call<F> {
+struct Call<F, R> {
     slot: &'static Slot,
+    /// The driver's function, for a call with other arguments.
+    function: R,
     real: F,
 }
 
-impl<F: Fn() -> CuResult> Call<F> {
+impl<F: Fn() -> CuResult, R> Call<F, R> {
     fn real(&self) -> CuResult {
         (self.real)()
+    }
+
+    /// Makes the driver's call, and reads its output.
+    fn output<T: Copy>(&self, output: Ptr<T>) -> Result<T, Code> {
+        self.real().and_then(|()| output.get())
     }
 
     /// Hands the call to the engine, or to the driver if CUDA has not started.
     fn with_memory(&self, serve: impl FnOnce(&Memory) -> CuResult) -> CuResult {
         runtime::get().map_or_else(|| self.real(), |runtime| serve(runtime.memory))
+    }
+
+    /// Makes the driver's call, and tells the engine if it succeeds.
+    fn then(&self, note: impl FnOnce(&Memory)) -> CuResult {
+        self.with_memory(|memory| self.real().map(|()| note(memory)))
+    }
+
+    /// For a call that outputs an address. `serve` gets the driver's way to one.
+    fn allocating(
+        &self,
+        address: Ptr<Address>,
+        serve: impl FnOnce(&Memory, &dyn Fn() -> Result<Address, Code>) -> Result<Address, Code>,
+    ) -> CuResult {
+        if address.is_null() {
+            return self.real();
+        }
+        self.with_memory(|memory| address.set(serve(memory, &|| self.output(address))?))
     }
 
     /// The stream that the application means, in a form that every variant reads alike.
@@ -137,6 +167,16 @@ impl<T: Copy> Ptr<T> {
             .ok_or(Code::INVALID_VALUE)
     }
 
+    /// Reads an array that the call says has `count` elements.
+    fn all(self, count: usize) -> Result<Vec<T>, Code> {
+        (0..count).map(|index| self.nth(index)).collect()
+    }
+
+    /// For an argument whose type another argument gives.
+    fn cast<U>(self) -> Ptr<U> {
+        Ptr(self.0.cast())
+    }
+
     /// Writes an output.
     fn set(self, value: T) -> CuResult {
         // SAFETY: see the type.
@@ -161,7 +201,7 @@ mod tests {
     fn every_function_that_waits_in_the_engine_has_a_hook() {
         let names = crate::trampoline::NAMES.iter().map(|name| name.trim_end_matches('\0'));
         for name in names.filter(|name| !name.ends_with("_ptsz")) {
-            let waits = UNGATED[4..].iter().any(|start| name.starts_with(start));
+            let waits = SELF_GATED.iter().any(|start| name.starts_with(start));
             assert!(!waits || treatment(name).0 != 0, "{name}");
         }
     }

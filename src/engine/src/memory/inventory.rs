@@ -1,0 +1,159 @@
+//! Accounts for a process's device memory: on the fast path, or left to the driver and why.
+
+use super::Memory;
+use gpuckpt_cuda::{Device, ProcessState, Span};
+
+/// How memory on the fast path came to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// One `cuMemAlloc`.
+    Allocation,
+    /// One `cuMemCreate`.
+    Handle,
+    /// All large allocations of one pool.
+    Pool,
+}
+
+impl Kind {
+    /// The name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Allocation => "allocation",
+            Self::Handle => "handle",
+            Self::Pool => "pool",
+        }
+    }
+}
+
+/// Memory that gpuckpt moves itself.
+#[derive(Clone, Copy, Debug)]
+pub struct Tracked {
+    /// How it came to be.
+    pub kind: Kind,
+    /// Its addresses. For a handle they are its first mapping's, and empty if it has none.
+    pub span: Span,
+    /// The bytes that the application asked for.
+    pub size: usize,
+    /// The device memory that it takes.
+    pub mapped: usize,
+    /// Where it lies.
+    pub device: Device,
+}
+
+/// Why memory stays with the driver. Of several reasons, the greatest counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reason {
+    /// It is below the mapping granularity.
+    Small,
+    /// The device has no virtual memory management, or the driver refused such memory.
+    NotRemappable,
+    /// Remapping is turned off.
+    RemapOff,
+    /// It belongs to a context whose end gpuckpt would not see.
+    UnknownContext,
+    /// Its pool can be exported, has a size limit, or is special in another way.
+    SpecialPool,
+    /// A graph owns it.
+    Graph,
+    /// It backs a CUDA array.
+    Array,
+    /// It is managed memory.
+    Managed,
+    /// Another process may be using it.
+    Exported,
+    /// It is another process's.
+    Imported,
+    /// It is shared through a fabric handle.
+    Fabric,
+    /// It is a multicast object, or bound to one.
+    Multicast,
+    /// It is exported as a dma-buf.
+    DmaBuf,
+}
+
+impl Reason {
+    /// The name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Small => "small",
+            Self::NotRemappable => "not_remappable",
+            Self::RemapOff => "remap_off",
+            Self::UnknownContext => "unknown_context",
+            Self::SpecialPool => "special_pool",
+            Self::Graph => "graph",
+            Self::Array => "array",
+            Self::Managed => "managed",
+            Self::Exported => "exported",
+            Self::Imported => "imported",
+            Self::Fabric => "fabric",
+            Self::Multicast => "multicast",
+            Self::DmaBuf => "dma_buf",
+        }
+    }
+}
+
+/// Memory that gpuckpt does not move.
+#[derive(Clone, Copy, Debug)]
+pub struct LeftToDriver {
+    /// Its size, or 0 where the driver does not tell.
+    pub size: usize,
+    /// Where it lies.
+    pub device: Device,
+    /// Why gpuckpt stepped aside.
+    pub reason: Reason,
+}
+
+/// All device memory that the hooks have seen and that is not freed.
+#[derive(Default)]
+pub struct Inventory {
+    /// What gpuckpt moves.
+    pub tracked: Vec<Tracked>,
+    /// What it does not.
+    pub left: Vec<LeftToDriver>,
+}
+
+impl Inventory {
+    pub(super) fn add(&mut self, memory: Tracked, stays: Option<Reason>) {
+        match stays {
+            Some(reason) => {
+                self.left.push(LeftToDriver { size: memory.mapped, device: memory.device, reason })
+            }
+            None => self.tracked.push(memory),
+        }
+    }
+}
+
+impl Memory {
+    /// Takes stock, without a driver call.
+    pub fn inventory(&self) -> Inventory {
+        let mut inventory = Inventory::default();
+        let allocations = self.allocations.read();
+        for ours in allocations.ours.values() {
+            let (span, size, device) = (ours.span, ours.size, ours.device());
+            inventory.add(
+                Tracked { kind: Kind::Allocation, span, size, mapped: span.len, device },
+                ours.sharing.reason(),
+            );
+        }
+        inventory.left.extend(allocations.drivers.values().map(|&(left, _)| left));
+        drop(allocations);
+        self.handles.lock().take_stock(&mut inventory);
+        inventory
+            .tracked
+            .extend(self.pools.lock().arenas.iter().filter_map(|arena| arena.summary()));
+        inventory
+    }
+
+    /// Asks the driver what it holds for graphs. The caller must be inside the gate.
+    pub fn graph_memory(&self) -> Vec<LeftToDriver> {
+        // An outside caller may have locked the process, and then the questions would wait.
+        if self.driver.process_state().is_ok_and(|state| state != ProcessState::RUNNING) {
+            return Vec::new();
+        }
+        let held = |device| {
+            let size = self.driver.graph_bytes(device).ok().filter(|&size| size > 0)? as usize;
+            Some(LeftToDriver { size, device, reason: Reason::Graph })
+        };
+        self.driver.devices().into_iter().flatten().filter_map(held).collect()
+    }
+}

@@ -1,0 +1,102 @@
+//! Serves the application's memory calls so that the memory can leave the GPU and be mapped again.
+//!
+//! There is a module for each family of calls. Where a method takes the driver's own call as a
+//! closure, it runs that call if it steps aside.
+
+mod allocations;
+mod arena;
+mod contexts;
+mod handles;
+mod inventory;
+mod ipc;
+mod peers;
+mod pointers;
+mod pools;
+mod teardown;
+mod uploads;
+
+pub use inventory::{Inventory, Kind, LeftToDriver, Reason, Tracked};
+pub use ipc::{Export, Import, IpcHandle, Lease, Shareable};
+pub use pointers::{Pointer, PointerValue};
+
+use crate::block::Block;
+use gpuckpt_cuda::{Code, Driver};
+use parking_lot::{Mutex, RwLock};
+use std::{
+    sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+/// A process's device memory.
+pub struct Memory {
+    pub(crate) driver: &'static Driver,
+    pub(crate) contexts: contexts::Contexts,
+    /// False if everything is left to the driver.
+    remap: bool,
+    /// Locked before `allocations`, where both are.
+    peers: RwLock<peers::Peers>,
+    allocations: RwLock<allocations::Allocations>,
+    /// Freed by the application, but perhaps still in use on the GPU.
+    deferred: Mutex<Vec<allocations::Allocation>>,
+    handles: Mutex<handles::Handles>,
+    pools: pools::Pools,
+    uploads: uploads::Uploads,
+    graphics_resources: AtomicUsize,
+    last_id: AtomicU64,
+}
+
+impl Memory {
+    /// Starts with no allocations. Without `remap`, it only keeps count of the driver's.
+    pub fn new(driver: &'static Driver, remap: bool) -> Self {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self {
+            driver,
+            contexts: contexts::Contexts::new(driver),
+            remap,
+            peers: RwLock::default(),
+            allocations: RwLock::default(),
+            deferred: Mutex::default(),
+            handles: Mutex::default(),
+            pools: pools::Pools::default(),
+            uploads: uploads::Uploads::default(),
+            graphics_resources: AtomicUsize::new(0),
+            last_id: AtomicU64::new(now.as_nanos() as u64),
+        }
+    }
+
+    /// Notes that a resource of a graphics API was registered, or else unregistered.
+    pub fn count_graphics_resource(&self, registered: bool) {
+        let change = |count: usize| count.checked_add_signed(if registered { 1 } else { -1 });
+        let _ = self.graphics_resources.fetch_update(Relaxed, Relaxed, change);
+    }
+
+    pub(crate) fn has_graphics_resources(&self) -> bool {
+        self.graphics_resources.load(Relaxed) > 0
+    }
+
+    /// Frees what is only cached, and describes the rest. The application must be at rest.
+    pub(crate) fn blocks(&self) -> Vec<Block> {
+        self.release_deferred_held();
+        self.empty_pools();
+        let mut blocks = self.allocation_blocks();
+        blocks.extend(self.handles.lock().blocks());
+        blocks.extend(self.pool_blocks());
+        blocks
+    }
+
+    /// A number that is neither one of the driver's ids, nor an earlier process's with this pid.
+    fn new_id(&self) -> u64 {
+        self.last_id.fetch_add(1, Relaxed) + 1
+    }
+
+    /// Runs an allocation. As the driver does, it takes the pools' spare memory before it gives up.
+    fn with_spare_memory<T, E: Copy + Into<Code>>(
+        &self,
+        allocate: impl Fn() -> Result<T, E>,
+    ) -> Result<T, E> {
+        match allocate() {
+            Err(error) if error.into() == Code::OUT_OF_MEMORY && self.empty_pools() => allocate(),
+            result => result,
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! State that a suspend would break, and the way round each kind.
+
+use crate::{Memory, Reason};
+use std::fs;
+
+/// Why a process cannot be suspended as asked.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Obstacle {
+    /// A NIC may hold the physical addresses of its memory.
+    #[error(
+        "it has {0} open, so a network card may point at its GPU memory; \
+         if none does, use --ignore-rdma or GPUCKPT_IGNORE_RDMA=1"
+    )]
+    RdmaDevice(String),
+    /// It has exported a range as a dma-buf.
+    #[error("it has exported GPU memory to another device; free that memory first")]
+    DmaBuf,
+    /// It has a multicast object.
+    #[error("it has a multicast object; restart it with NCCL_NVLS_ENABLE=0")]
+    Multicast,
+    /// It shares memory through a fabric handle.
+    #[error("it shares GPU memory through a fabric handle; restart it with NCCL_MNNVL_ENABLE=0")]
+    Fabric,
+    /// It shares resources with a graphics API.
+    #[error("it shares resources with a graphics API; unregister them first")]
+    Graphics,
+    /// The driver's checkpoint would cut a sharing, or could not restore it.
+    #[error(
+        "it shares GPU memory with another process, which the driver cannot checkpoint; \
+         use --keep-context, which leaves the shared memory on the GPU"
+    )]
+    Shared,
+    /// The driver's checkpoint does not support managed memory.
+    #[error(
+        "it has managed memory, which the driver cannot checkpoint; \
+         use --keep-context, which leaves that memory where it is"
+    )]
+    Managed,
+}
+
+/// Fails if the process cannot give up its memory, or with `checkpoint` its contexts too.
+pub(crate) fn check(memory: &Memory, checkpoint: bool, ignore_rdma: bool) -> Result<(), Obstacle> {
+    if let Some(device) = (!ignore_rdma).then(open_rdma_device).flatten() {
+        return Err(Obstacle::RdmaDevice(device));
+    }
+    if memory.has_graphics_resources() {
+        return Err(Obstacle::Graphics);
+    }
+    let obstacle = |reason| match reason {
+        Reason::DmaBuf => Some(Obstacle::DmaBuf),
+        Reason::Multicast => Some(Obstacle::Multicast),
+        Reason::Fabric => Some(Obstacle::Fabric),
+        Reason::Exported | Reason::Imported if checkpoint => Some(Obstacle::Shared),
+        Reason::Managed if checkpoint => Some(Obstacle::Managed),
+        _ => None,
+    };
+    // One that `--keep-context` does not get round comes first.
+    let obstacles = memory.inventory().left.into_iter().filter_map(|left| obstacle(left.reason));
+    obstacles
+        .min_by_key(|found| matches!(found, Obstacle::Shared | Obstacle::Managed))
+        .map_or(Ok(()), Err)
+}
+
+/// Memory is registered with a NIC through these files, behind every hook.
+fn open_rdma_device() -> Option<String> {
+    let files = fs::read_dir("/proc/self/fd")
+        .ok()?
+        .flatten()
+        .filter_map(|fd| fs::read_link(fd.path()).ok());
+    files
+        .map(|file| file.to_string_lossy().into_owned())
+        .find(|file| file.contains("/dev/infiniband/uverbs") || file.ends_with("/dev/gdrdrv"))
+}

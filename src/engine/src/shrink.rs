@@ -1,0 +1,35 @@
+//! Makes the contexts smaller for the driver's checkpoint.
+//!
+//! Half of an empty context is the stacks of all the threads that the GPU could run. No kernel is
+//! running, so they hold nothing, and the driver itself resizes them whenever a launch needs more.
+
+use crate::Memory;
+use gpuckpt_cuda::{CallError, Context, Driver};
+
+/// The stack sizes to put back.
+#[derive(Default)]
+pub(crate) struct Shrunk(Vec<(Context, usize)>);
+
+impl Shrunk {
+    /// A context that refuses stays as it is.
+    pub fn shrink(&mut self, memory: &Memory) {
+        let driver = memory.driver;
+        for (context, _) in memory.contexts.live().unwrap_or_default() {
+            if !self.0.iter().any(|&(shrunk, _)| shrunk == context)
+                && let Ok(size) = driver.stack_size(context)
+                && driver.set_stack_size(context, 0).is_ok()
+            {
+                self.0.push((context, size));
+            }
+        }
+    }
+
+    /// After a failure it can be called again.
+    pub fn grow(&mut self, driver: &Driver) -> Result<(), CallError> {
+        while let Some(&(context, size)) = self.0.last() {
+            driver.set_stack_size(context, size)?;
+            self.0.pop();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,49 @@
+//! Memory that others reach: other processes, other devices and graphics APIs.
+
+use super::Ptr;
+use crate::sharing;
+use gpuckpt_cuda::{Address, Context};
+use gpuckpt_engine::IpcHandle;
+
+hooks! {
+    fn ipc_handle["cuIpcGetMemHandle"](call; handle: Ptr<IpcHandle>, address: Address) {
+        call.with_memory(|memory| handle.set(memory.ipc_handle(address, || call.output(handle))?))
+    }
+
+    fn open_ipc["cuIpcOpenMemHandle", "cuIpcOpenMemHandle_v2"](call; address: Ptr<Address>, handle: IpcHandle, flags: u32) {
+        if flags > LAZY_ENABLE_PEER_ACCESS {
+            return call.real();
+        }
+        call.allocating(address, |memory, by_driver| memory.open_ipc(handle, sharing::borrow, by_driver))
+    }
+
+    fn close_ipc["cuIpcCloseMemHandle"](call; address: Address) {
+        call.with_memory(|memory| memory.close_ipc(address, || call.real()))
+    }
+
+    fn enable_peer["cuCtxEnablePeerAccess"](call; owner: Context, flags: u32) {
+        call.with_memory(|memory| call.real().and_then(|()| memory.set_peer_access(owner, true)))
+    }
+
+    fn disable_peer["cuCtxDisablePeerAccess"](call; owner: Context) {
+        call.with_memory(|memory| call.real().and_then(|()| memory.set_peer_access(owner, false)))
+    }
+
+    /// The widest of these has four arguments.
+    fn register_graphics[
+        "cuGLRegisterBufferObject", "cuGraphicsEGLRegisterImage", "cuGraphicsGLRegisterBuffer",
+        "cuGraphicsGLRegisterImage", "cuGraphicsVDPAURegisterOutputSurface",
+        "cuGraphicsVDPAURegisterVideoSurface", "cuImportExternalMemory", "cuImportExternalSemaphore"
+    ](call; a: usize, b: usize, c: usize, d: usize) {
+        call.then(|memory| memory.count_graphics_resource(true))
+    }
+
+    fn unregister_graphics[
+        "cuGLUnregisterBufferObject", "cuGraphicsUnregisterResource", "cuDestroyExternalMemory",
+        "cuDestroyExternalSemaphore"
+    ](call; resource: usize) {
+        call.then(|memory| memory.count_graphics_resource(false))
+    }
+}
+
+const LAZY_ENABLE_PEER_ACCESS: u32 = 1;

@@ -1,0 +1,98 @@
+"""Frameworks that are cycled in mid-run give the results of an undisturbed run, bit for bit."""
+
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support import eventually, status
+from tools.devkit.cuda import GiB, MiB
+from tools.devkit.product import gpuckpt
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
+WORKLOAD = (sys.executable, "-m", "tests.gpu.workloads")
+DETERMINISTIC = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "OMP_NUM_THREADS": 1,
+    "TORCHINDUCTOR_COMPILE_THREADS": 1,
+    "XLA_FLAGS": "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION": 0.01,
+}
+ALLOCATORS = {
+    "allocation": "backend:native",
+    "handle": "expandable_segments:True",
+    "pool": "backend:cudaMallocAsync",
+}
+
+
+class Steps:
+    """A running workload, and its digests so far."""
+
+    def __init__(self, program):
+        self.program, self.pid, self.digests = program, program.pid, []
+        threading.Thread(target=self.collect, daemon=True).start()
+
+    def collect(self):
+        for line in self.program.stdout:
+            self.digests.append(line)
+
+    def reach(self, count):
+        eventually(lambda: len(self.digests) >= count or self.program.poll() is not None, 150)
+        assert self.program.poll() is None
+        return self.digests[:count]
+
+
+def both(spawn, *command, **variables):
+    return (Steps(spawn(*command, preload=p, **DETERMINISTIC, **variables)) for p in (False, True))
+
+
+def check_cycles(plain, cycled, kind):
+    cycled.reach(8)
+    # With the context kept, the driver would not hold a launch that got round the gate.
+    for flags in [()] * 10 + [("--keep-context",)] * 3:
+        assert gpuckpt("suspend", cycled.pid, *flags)["last_suspend"]["bytes"] >= 4 * MiB
+        time.sleep(0.05)
+        gpuckpt("resume", cycled.pid)
+        digests = cycled.reach(len(cycled.digests) + 3)
+    assert kind in {entry["kind"] for entry in gpuckpt("inspect", cycled.pid)["allocations"]}
+    assert digests == plain.reach(len(digests))
+    assert len(set(digests)) > len(digests) / 2
+
+
+@pytest.mark.parametrize("kind", ALLOCATORS)
+@pytest.mark.parametrize("name", ["inference", "training"])
+def test_pytorch_under_each_allocator(spawn, name, kind):
+    check_cycles(*both(spawn, *WORKLOAD, name, PYTORCH_CUDA_ALLOC_CONF=ALLOCATORS[kind]), kind)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("compiled", "allocation"),
+        ("triton_threads", "allocation"),
+        ("nccl", "allocation"),
+        ("jax_training", "handle"),
+        ("cupy_transforms", "allocation"),
+    ],
+)
+def test_other_frameworks(spawn, name, kind):
+    check_cycles(*both(spawn, *WORKLOAD, name), kind)
+
+
+def test_the_static_runtime_with_per_thread_streams(spawn, tmp_path):
+    source, program = Path(__file__).with_name("static_runtime.cu"), tmp_path / "program"
+    flags = ["-O2", "-arch=native", "-cudart=static", "--default-stream=per-thread"]
+    subprocess.run(["nvcc", *flags, source, "-o", program], check=True)
+    plain, cycled = both(spawn, program)
+    check_cycles(plain, cycled, "allocation")
+    assert status(cycled)["tracked_bytes"] < GiB
+
+
+def test_two_pytorch_processes_share_tensors(spawn):
+    plain, preloaded = both(spawn, *WORKLOAD, "shared_tensors")
+    assert preloaded.reach(10) == plain.reach(10)
+    left = gpuckpt("inspect", preloaded.pid)["left_to_driver"]
+    assert "exported" in {entry["reason"] for entry in left}

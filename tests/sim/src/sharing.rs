@@ -1,0 +1,145 @@
+//! Memory that other processes or devices reach. Shared bytes move into a memfd.
+
+use crate::{
+    Out, code, ensure,
+    memory::{Owner, Physical, WRITE, only},
+    put,
+    world::world,
+};
+use gpuckpt_cuda::{Address, AllocationProp, Code, Context, CuResult, Device, MemHandle};
+use memmap2::MmapMut;
+use parking_lot::Mutex;
+use std::{
+    fs::File,
+    io::{self, Write},
+    os::fd::{AsRawFd, IntoRawFd},
+    sync::{Arc, OnceLock},
+};
+
+const PEER_ACCESS_ALREADY_ENABLED: Code = code(704);
+const PEER_ACCESS_NOT_ENABLED: Code = code(705);
+const IPC_MAGIC: u64 = 0x51d;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct IpcHandle([u64; 8]);
+
+fn map(file: &File) -> io::Result<MmapMut> {
+    // SAFETY: as with device memory, it is up to the programs not to race on the bytes.
+    unsafe { MmapMut::map_mut(file) }
+}
+
+impl Physical {
+    fn share(&self) -> &File {
+        self.file.get_or_init(|| {
+            let mut file = File::from(
+                rustix::fs::memfd_create("simcuda", rustix::fs::MemfdFlags::CLOEXEC).unwrap(),
+            );
+            let mut bytes = self.bytes.lock();
+            file.write_all(&bytes).unwrap();
+            *bytes = map(&file).unwrap();
+            file
+        })
+    }
+
+    fn import(pid: u64, descriptor: u64) -> Result<Arc<Self>, Code> {
+        let file =
+            File::options().read(true).write(true).open(format!("/proc/{pid}/fd/{descriptor}"));
+        let bytes = file.and_then(|file| map(&file)).or(Err(Code::INVALID_HANDLE))?;
+        let prop = AllocationProp::on(Device(0));
+        Ok(Arc::new(Self {
+            prop,
+            size: bytes.len(),
+            bytes: Mutex::new(bytes),
+            file: OnceLock::new(),
+            imported: true,
+        }))
+    }
+}
+
+fn set_peer_access(owner: Context, enable: bool) -> CuResult {
+    let mut world = world();
+    let (context, device) = world.current()?;
+    ensure(
+        world.contexts.get(&owner).ok_or(Code::INVALID_CONTEXT)?.device != device,
+        Code::INVALID_DEVICE,
+    )?;
+    match enable {
+        true => ensure(world.peers.insert((context, owner)), PEER_ACCESS_ALREADY_ENABLED),
+        false => ensure(world.peers.remove(&(context, owner)), PEER_ACCESS_NOT_ENABLED),
+    }?;
+    let owned =
+        world.mappings.values_mut().filter(|mapping| mapping.owner == Owner::Context(owner));
+    owned.for_each(|mapping| mapping.access[device.0 as usize] = WRITE * u32::from(enable));
+    Ok(())
+}
+
+api! {
+    fn cuCtxEnablePeerAccess(owner: Context, _flags: u32) {
+        set_peer_access(owner, true)
+    }
+
+    fn cuCtxDisablePeerAccess(owner: Context) {
+        set_peer_access(owner, false)
+    }
+
+    fn cuMemExportToShareableHandle(descriptor: Out<i32>, handle: MemHandle, kind: u32, _flags: u64) {
+        let physical = world().physical(handle)?;
+        ensure(physical.prop.handle_types & kind != 0, Code::INVALID_VALUE)?;
+        put(descriptor, physical.share().try_clone().unwrap().into_raw_fd())
+    }
+
+    fn cuMemImportFromShareableHandle(handle: Out<MemHandle>, descriptor: u64, _kind: u32) {
+        put(handle, world().reference(Physical::import(std::process::id().into(), descriptor)?))
+    }
+
+    fn cuIpcGetMemHandle(handle: Out<IpcHandle>, address: Address) {
+        let world = world();
+        let found = world.visible_at(address).filter(|(_, mapping)| matches!(mapping.owner, Owner::Context(_)));
+        let descriptor = found.ok_or(Code::INVALID_VALUE)?.1.physical.share().as_raw_fd() as u64;
+        put(handle, IpcHandle([IPC_MAGIC, std::process::id().into(), descriptor, 0, 0, 0, 0, 0]))
+    }
+
+    fn cuIpcOpenMemHandle_v2(address: Out<Address>, handle: IpcHandle, _flags: u32) {
+        let ([magic, pid, descriptor, ..], mut world) = (handle.0, world());
+        let (context, device) = world.current()?;
+        ensure(magic == IPC_MAGIC, Code::INVALID_VALUE)?;
+        ensure(pid != std::process::id().into(), Code::INVALID_CONTEXT)?;
+        put(address, world.place(Owner::Import(context), Physical::import(pid, descriptor)?, only(device))?)
+    }
+
+    fn cuIpcCloseMemHandle(address: Address) {
+        let mut world = world();
+        ensure(matches!(world.owner_of(address)?, Owner::Import(_)), Code::INVALID_VALUE)?;
+        world.remove(address)
+    }
+
+    /// The rest only hand out something that stands for the real thing.
+    fn cuMemGetHandleForAddressRange(descriptor: Out<i32>, address: Address, _len: usize, _kind: u32, _flags: u64) {
+        world().visible_at(address).ok_or(Code::INVALID_VALUE).and_then(|_| put(descriptor, -1))
+    }
+
+    fn cuMulticastCreate(handle: Out<MemHandle>, _prop: usize) {
+        let mut world = world();
+        let physical = world.create(1, AllocationProp::on(Device(0)))?;
+        put(handle, world.reference(physical))
+    }
+
+    fn cuMulticastBindMem(object: MemHandle, _at: usize, handle: MemHandle, _offset: usize, _len: usize, _flags: u64) {
+        let world = world();
+        world.physical(object).and(world.physical(handle)).map(drop)
+    }
+
+    /// It takes the handle of the first `CUarrayMapInfo`.
+    fn cuMemMapArrayAsync(list: &[u64; 12], _count: u32, _stream: usize) {
+        world().physical(MemHandle(list[8])).map(drop)
+    }
+
+    fn cuGraphicsGLRegisterBuffer(resource: Out<usize>, _buffer: u32, _flags: u32) {
+        put(resource, world().new_id())
+    }
+
+    fn cuGraphicsUnregisterResource(resource: usize) {
+        ensure(resource != 0, Code::INVALID_HANDLE)
+    }
+}

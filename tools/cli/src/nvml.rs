@@ -1,0 +1,33 @@
+//! Asks NVML for a process's total, to account for the memory that no hook sees.
+
+use gpuckpt_control::{Inspection, State};
+use nvml_wrapper::{Nvml, enums::device::UsedGpuMemory};
+
+/// A process's memory on all GPUs.
+#[derive(Clone, Copy)]
+pub struct Usage {
+    pub total: u64,
+    /// What is not in the inspection: contexts, code, arrays, and the driver's rounding.
+    pub context: u64,
+}
+
+/// `None` unless the process is running and NVML knows it by this pid.
+pub fn usage(inspection: &Inspection) -> Option<Usage> {
+    (inspection.status.state == State::Running).then_some(())?;
+    let nvml = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().ok()?;
+    let devices =
+        (0..nvml.device_count().ok()?).filter_map(|index| nvml.device_by_index(index).ok());
+    let total = devices
+        .flat_map(|device| device.running_compute_processes().unwrap_or_default())
+        .filter_map(|process| match process.used_gpu_memory {
+            UsedGpuMemory::Used(bytes) if process.pid == inspection.status.pid => Some(bytes),
+            _ => None,
+        })
+        .reduce(u64::saturating_add)?;
+    let own = inspection
+        .left_to_driver
+        .iter()
+        .filter(|left| !matches!(&*left.reason, "imported" | "managed"));
+    let seen = inspection.status.tracked_bytes + own.map(|left| left.bytes).sum::<u64>();
+    Some(Usage { total, context: total.saturating_sub(seen) })
+}
