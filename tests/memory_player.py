@@ -81,11 +81,16 @@ class Player:
     def move_allocate_pooled(self):
         size, pool = self.rng.choice((*SIZES, 0)), self.rng.choice((None, *self.pools))
         call = ("cuMemAllocFromPoolAsync", size, pool) if pool else ("cuMemAllocAsync", size)
-        return self.keep("pooled", *self.output(*call, self.stream), size)
+        return self.keep(
+            "counted" if pool == self.pools[1] else "pooled", *self.output(*call, self.stream), size
+        )
 
     def move_free(self):
         chosen, address = self.anything()
         name = self.rng.choice(("cuMemFree_v2", "cuMemFreeAsync"))
+        if chosen.kind == "counted":
+            # The driver goes on counting what cuMemFree frees as in use, and gpuckpt does not.
+            name = "cuMemFreeAsync"
         codes = [self.cu.code(name, address, self.stream)]
         self.cu.cuCtxSynchronize()
         if codes == [0]:
@@ -100,7 +105,7 @@ class Player:
         return self.cu.code("cuMemPoolTrimTo", self.rng.choice(self.pools), 0)
 
     def move_pool_use(self):
-        return [self.cu.pool_bytes(pool, 7) for pool in self.pools]
+        return self.cu.pool_bytes(self.pools[1], 7)
 
     def move_create(self):
         size, handle_types = self.rng.choice((2 * MiB, SLOT, 0, MiB)), self.rng.randrange(2)

@@ -218,11 +218,13 @@ def test_a_drain_that_timed_out_does_not_ruin_the_next_capture(app):
         time.sleep(1.2)
         return end_capture(cu, stream)[0]
 
-    def busy_in_two_contexts(cu):
+    def keep_the_first_of_two_contexts_busy(cu):
+        second = cu.get("cuCtxCreate_v2", 0, 0)
+        cu.cuCtxSetCurrent(cu.context)
         cu.spin(1.0, cu.stream())
-        cu.get("cuCtxCreate_v2", 0, 0)
+        cu.cuCtxSetCurrent(second)
 
-    app(busy_in_two_contexts)
+    app(keep_the_first_of_two_contexts_busy)
     assert (
         "work on the GPU to finish" in product.run("suspend", app.pid, "--timeout", "50ms").stderr
     )

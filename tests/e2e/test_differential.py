@@ -16,5 +16,5 @@ def test_random_memory_calls_give_the_same_codes_attributes_and_bytes(start, see
         for ours, theirs in zip(actual, plain.result(), strict=True)
         if ours != theirs
     ]
-    assert not differences, "\n".join(f"{ours}\n{theirs}" for ours, theirs in differences[:4])
+    assert not differences, "\n".join(f"{ours}\n{theirs}" for ours, theirs in differences[:20])
     assert status(preloaded)["cycles"] > 0

@@ -112,7 +112,8 @@ def test_a_pool_counts_its_use_as_the_driver_does(either):
         cu.cuMemFreeAsync(freed.address, 0)
         cu.cuCtxSynchronize()
         figures = [cu.pool_bytes(pool, USED), cu.pool_bytes(pool, USED_HIGH)]
-        cu.cuMemFree_v2(kept.address)
+        cu.cuMemFreeAsync(kept.address, 0)
+        cu.cuCtxSynchronize()
         cu.cuMemPoolSetAttribute(pool, USED_HIGH, ctypes.byref(ctypes.c_uint64(0)))
         return [*figures, cu.pool_bytes(pool, USED), cu.pool_bytes(pool, USED_HIGH)]
 

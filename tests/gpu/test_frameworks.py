@@ -68,6 +68,12 @@ def test_pytorch_under_each_allocator(spawn, name, kind):
     check_cycles(*both(spawn, *WORKLOAD, name, PYTORCH_CUDA_ALLOC_CONF=ALLOCATORS[kind]), kind)
 
 
+def test_a_pool_that_is_busy_allocating_freeing_and_trimming(spawn):
+    check_cycles(
+        *both(spawn, *WORKLOAD, "churn", PYTORCH_CUDA_ALLOC_CONF=ALLOCATORS["pool"]), "pool"
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "kind"),
     [

@@ -5,6 +5,7 @@ Usage: python3 -m tests.gpu.workloads NAME
 
 import hashlib
 import itertools
+import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,6 +52,19 @@ def inference():
 
 def training():
     return convolutional(train=True)
+
+
+def churn():
+    torch = deterministic_torch()
+    rng, live = random.Random(1), []
+    while True:
+        for _ in range(20):
+            size = rng.randrange(1, 40) << rng.choice((13, 20, 20))
+            live.append(torch.rand(size, device="cuda"))
+            if len(live) > 12:
+                del live[rng.randrange(12)]
+        torch.cuda.empty_cache()
+        yield torch.stack([tensor.sum() for tensor in live]).cpu().numpy()
 
 
 def compiled():

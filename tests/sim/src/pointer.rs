@@ -14,7 +14,7 @@ fn write(to: Host, attribute: u32, value: u64) {
 fn get(to: Host, attribute: u32, address: Address) -> CuResult {
     let world = world();
     let (start, mapping) = world.visible_at(address).ok_or(Code::INVALID_VALUE)?;
-    let (prop, by_driver) = (mapping.physical.prop, mapping.owner != Owner::Application);
+    let prop = mapping.physical.prop;
     let by_context = matches!(mapping.owner, Owner::Context(_));
     let value = match (attribute, mapping.owner) {
         (1, Owner::Context(context) | Owner::Import(context)) => context.0 as u64,
@@ -32,7 +32,7 @@ fn get(to: Host, attribute: u32, address: Address) -> CuResult {
         (14, _) => prop.handle_types.into(),
         (15, _) => (by_context || prop.rdma_capable != 0).into(),
         (16, _) => mapping.access[world.current()?.1.0 as usize].into(),
-        (21, _) => by_driver.into(),
+        (21, _) => by_context.into(),
         _ => return Err(Code::INVALID_VALUE),
     };
     write(to, attribute, value);

@@ -36,7 +36,7 @@ impl Pointer {
             (PointerAttribute::RANGE_SIZE, _) => Wide(self.range.len as u64),
             (PointerAttribute::SYNC_MEMOPS, _) => Narrow(self.sync_memops.into()),
             (PointerAttribute::ALLOWED_HANDLE_TYPES, _) => Wide(0),
-            (PointerAttribute::IS_HW_DECOMPRESS_CAPABLE, _) => Narrow(1),
+            (PointerAttribute::IS_HW_DECOMPRESS_CAPABLE, Origin::Context { .. }) => Narrow(1),
             (PointerAttribute::CONTEXT, Origin::Context { context, .. }) => Wide(context.0 as u64),
             (PointerAttribute::IS_LEGACY_CUDA_IPC_CAPABLE, Origin::Context { imported, .. }) => {
                 Narrow((!imported).into())
