@@ -46,15 +46,23 @@ def main() -> None:
     except (OSError, CudaError) as error:
         sys.exit(f"bench: this needs an NVIDIA GPU, its driver and nvidia-smi: {error}")
 
+    failed = []
     for row in arguments.rows or known:
         print(f"measuring {row}", file=sys.stderr, flush=True)
-        if row in ROWS:
-            results["rows"][row] = cycles.measure(cu, row, arguments.cycles, arguments.stock_cycles)
-        else:
-            results[row] = overhead.MEASUREMENTS[row]()
+        try:
+            if row in ROWS:
+                counts = arguments.cycles, arguments.stock_cycles
+                results["rows"][row] = cycles.measure(cu, row, *counts)
+            else:
+                results[row] = overhead.MEASUREMENTS[row]()
+        except (RuntimeError, CudaError) as error:
+            print(f"bench: {row} failed: {error}", file=sys.stderr)
+            failed.append(row)
         rounded = json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 6))
         arguments.out.write_text(json.dumps(rounded, indent=1) + "\n")
     print(tables.markdown(results))
+    if failed:
+        sys.exit(f"bench: these rows failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -162,7 +162,7 @@ def test_a_handle_that_backs_an_array_stays_with_the_driver(app):
 )
 def test_a_failure_among_aliases_and_windows_loses_and_leaks_nothing(app, command, call):
     def build(cu):
-        (aliased, first), (hidden, second) = mapped_and_filled(cu), mapped_and_filled(cu, 2)
+        (aliased, first), (_, second) = mapped_and_filled(cu), mapped_and_filled(cu, 2)
         cu.cuMemSetAccess(second.address, SIZE, ints(1, 0, 1), 1)
         return [first, second, Buffer(cu.map(cu.reserve(SIZE), SIZE, aliased, 1), SIZE, 1)]
 

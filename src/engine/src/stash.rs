@@ -9,7 +9,10 @@ use crate::{
 };
 use gpuckpt_cuda::{Device, Driver};
 use parking_lot::Mutex;
-use std::{collections::BTreeMap, sync::atomic::AtomicU64};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    sync::atomic::AtomicU64,
+};
 
 /// One device's part of a cycle.
 struct Part {
@@ -100,8 +103,8 @@ impl Stash {
                 Some(&(context, _)) => context,
                 None => driver.retain_primary(device).inspect(|_| self.retained.push(device))?,
             };
-            if !self.buffers.contains_key(&device) {
-                self.buffers.insert(device, Buffers::new(driver, device)?);
+            if let Entry::Vacant(slot) = self.buffers.entry(device) {
+                slot.insert(Buffers::new(driver, device)?);
             }
             if let Err(error) = blocks.iter_mut().try_for_each(|block| block.open_window(driver)) {
                 close_windows(driver, blocks);

@@ -44,7 +44,7 @@ struct Answer {
 /// `dlsym` finds its caller by the return address, so the real one is jumped to and not called.
 // SAFETY: it keeps the System V ABI, and restores both arguments before the jump.
 #[cfg_attr(not(test), unsafe(no_mangle))]
-#[cfg_attr(test, expect(dead_code))]
+#[cfg_attr(test, allow(dead_code))]
 #[unsafe(naked)]
 unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
     std::arch::naked_asm!(
