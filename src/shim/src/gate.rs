@@ -1,12 +1,13 @@
 //! Holds the application's driver calls while memory is away, and knows which are in flight.
 //!
-//! Each thread has a flag on a cache line of its own, since a shared counter costs over 100 ns a
-//! call. A caller raises its flag and then reads `CLOSED`; the closer sets `CLOSED` and then reads
-//! the flags. All four are sequentially consistent, so at least one side sees the other.
+//! Each thread has a count on a cache line of its own, since a shared one costs over 100 ns a call.
+//! A caller raises its count and then reads `STATE`; the closer sets `STATE` and then reads the
+//! counts. With a fence on both sides, at least one sees the other. While `STATE` is 0 the
+//! trampoline leaves its fence out, and the closer has the kernel run one on every thread instead.
 
 use crate::per_thread;
 use parking_lot::Mutex;
-use rustix::thread::futex;
+use rustix::thread::{MembarrierCommand, futex, membarrier};
 use std::{
     ffi::c_void,
     sync::{
@@ -16,78 +17,82 @@ use std::{
             Ordering::{Acquire, Relaxed, Release, SeqCst},
         },
     },
+    time::Duration,
 };
 
-/// 1 while the gate is closed.
-static CLOSED: AtomicU32 = AtomicU32::new(0);
+const CLOSED: u32 = 1;
+/// Keeps calls off the trampoline's short way.
+const LONG_WAY: u32 = 2;
+
+pub static STATE: AtomicU32 = AtomicU32::new(LONG_WAY);
 /// Every record there has been. Those of ended threads are used again.
 static RECORDS: Mutex<Vec<&'static Record>> = Mutex::new(Vec::new());
 
 /// One thread's place in the gate.
 #[derive(Default)]
-#[repr(align(128))]
+#[repr(C, align(128))]
 pub struct Record {
-    /// How many calls the thread is inside.
+    /// How many calls the thread is inside. The trampoline finds it at the record's start.
     depth: AtomicU32,
     taken: AtomicBool,
 }
 
-/// Waits for the gate to be open, and counts the calling thread as in flight.
-#[inline]
-pub fn enter() {
-    let record = own_record();
-    let depth = record.depth.load(Relaxed);
-    record.depth.store(depth + 1, SeqCst);
-    // A call from a callback of the driver is part of a call that already got in.
-    if CLOSED.load(SeqCst) != 0 && depth == 0 {
-        park(record);
+/// Lets calls take the trampoline's short way, if the kernel can stand in for their fences.
+pub fn allow_short_way() {
+    if membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok() {
+        STATE.fetch_and(!LONG_WAY, SeqCst);
     }
 }
 
-/// Ends what [`enter`] began.
-#[inline]
-pub fn leave() {
-    if let Some(record) = per_thread::with(|own| own.record.get()) {
-        record.depth.store(record.depth.load(Relaxed).saturating_sub(1), Release);
+/// Undoes [`allow_short_way`].
+pub fn forbid_short_way() {
+    STATE.fetch_or(LONG_WAY, SeqCst);
+}
+
+/// Waits for the gate to be open, and counts the calling thread as in flight.
+pub fn enter() -> &'static Record {
+    let record = own_record();
+    // A call from a callback of the driver is part of a call that already got in.
+    if record.depth.fetch_add(1, SeqCst) == 0 {
+        park(record);
+    }
+    record
+}
+
+/// Ends a thread's call when it is dropped.
+struct Inside(&'static Record);
+
+impl Drop for Inside {
+    fn drop(&mut self) {
+        self.0.depth.fetch_sub(1, Release);
     }
 }
 
 /// Runs `work`, which makes driver calls on a thread of ours, as if it were one such call.
 pub fn inside<T>(work: impl FnOnce() -> T) -> T {
-    struct Leave;
-    impl Drop for Leave {
-        fn drop(&mut self) {
-            leave();
-        }
-    }
-    enter();
-    let _leave = Leave;
+    let _inside = Inside(enter());
     work()
 }
 
 /// As [`inside`], unless the gate is closed.
 pub fn inside_if_open<T>(work: impl FnOnce() -> T) -> Option<T> {
-    // As an inner call it is counted, and never parked.
-    own_record().depth.fetch_add(1, SeqCst);
-    let is_open = CLOSED.load(SeqCst) == 0;
-    inside(|| {
-        leave();
-        is_open.then(work)
-    })
+    let inside = Inside(own_record());
+    inside.0.depth.fetch_add(1, SeqCst);
+    (STATE.load(SeqCst) & CLOSED == 0).then(work)
 }
 
-#[inline]
 fn own_record() -> &'static Record {
     per_thread::with(|own| own.record.get()).unwrap_or_else(take_record)
 }
 
-#[cold]
 fn park(record: &Record) {
-    while CLOSED.load(SeqCst) != 0 {
-        record.depth.store(0, Release);
-        while CLOSED.load(Relaxed) != 0 {
-            let _ = futex::wait(&CLOSED, futex::Flags::PRIVATE, 1, None);
+    loop {
+        let state = STATE.load(SeqCst);
+        if state & CLOSED == 0 {
+            return;
         }
+        record.depth.store(0, Release);
+        let _ = futex::wait(&STATE, futex::Flags::PRIVATE, state, None);
         record.depth.store(1, SeqCst);
     }
 }
@@ -128,7 +133,12 @@ pub struct Gate;
 
 impl gpuckpt_engine::Gate for Gate {
     fn close(&self) {
-        CLOSED.store(1, SeqCst);
+        let fence = || membarrier(MembarrierCommand::PrivateExpedited);
+        if STATE.fetch_or(CLOSED, SeqCst) & LONG_WAY == 0 && fence().is_err() {
+            // A sandbox has taken the call away. A core's stores show within microseconds anyway.
+            forbid_short_way();
+            std::thread::sleep(Duration::from_millis(50));
+        }
     }
 
     fn is_idle(&self) -> bool {
@@ -136,7 +146,7 @@ impl gpuckpt_engine::Gate for Gate {
     }
 
     fn open(&self) {
-        CLOSED.store(0, SeqCst);
-        let _ = futex::wake(&CLOSED, futex::Flags::PRIVATE, i32::MAX as u32);
+        STATE.fetch_and(LONG_WAY, SeqCst);
+        let _ = futex::wake(&STATE, futex::Flags::PRIVATE, i32::MAX as u32);
     }
 }

@@ -1,6 +1,10 @@
 //! What exists in a process that has started CUDA: the engine, the socket and two threads.
 
-use crate::{contained, gate::Gate, report, say, settings, sharing, signals};
+use crate::{
+    contained,
+    gate::{self, Gate},
+    report, say, settings, sharing, signals,
+};
 use gpuckpt_control::{Answer, Failure, Reply, Request, Server};
 use gpuckpt_cuda::Driver;
 use gpuckpt_engine::{Command, Lifecycle, Memory, Options};
@@ -39,6 +43,7 @@ pub fn is_active() -> bool {
 /// Sends every call straight to the driver from now on.
 pub fn deactivate() {
     INACTIVE.store(true, Relaxed);
+    gate::forbid_short_way();
 }
 
 /// The runtime, once CUDA has started.
@@ -62,6 +67,7 @@ pub fn start(driver: &'static Driver) {
     // Outside the cell, which other threads wait for: this part may need the loader's lock.
     if first {
         start_logging();
+        gate::allow_short_way();
         // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
         unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
         // The signals come first, so that whoever sees the socket can rely on them.

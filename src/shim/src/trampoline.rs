@@ -4,10 +4,11 @@
 //! The stubs of the functions in `entry_points.txt` are the library's exports. Spare ones serve the
 //! functions of a newer driver.
 
-use crate::{contained, gate, hooks, libcuda, runtime};
+use crate::{contained, gate, hooks, libcuda, per_thread::PerThread, runtime};
 use gpuckpt_cuda::{Code, CuResult};
 use std::{
     arch::naked_asm,
+    mem::offset_of,
     sync::atomic::{
         AtomicBool, AtomicUsize,
         Ordering::{Acquire, Relaxed, Release},
@@ -24,6 +25,8 @@ pub struct Slot {
     /// Our function that is called instead, or 0.
     hook: AtomicUsize,
     gated: AtomicBool,
+    /// The same as `real` for a gated function, once all the rest is set. Otherwise 0.
+    short_way: AtomicUsize,
     per_thread_stream: AtomicBool,
 }
 
@@ -84,6 +87,7 @@ impl Slot {
             real: AtomicUsize::new(0),
             hook: AtomicUsize::new(0),
             gated: AtomicBool::new(false),
+            short_way: AtomicUsize::new(0),
             per_thread_stream: AtomicBool::new(false),
         }
     }
@@ -128,14 +132,15 @@ pub fn bind(slot: usize, real: usize) {
     slot.gated.store(gated, Relaxed);
     slot.per_thread_stream.store(base.is_some(), Relaxed);
     slot.real.store(real, Release);
+    slot.short_way.store(if gated { real } else { 0 }, Release);
 }
 
 /// Comes back in `rax` and `rdx`.
 #[repr(C)]
 struct Route {
     target: usize,
-    /// Non-zero if [`after_call`] must follow.
-    entered: usize,
+    /// The record whose count must drop after the call.
+    entered: Option<&'static gate::Record>,
 }
 
 extern "C" fn before_call(slot: &'static Slot) -> Route {
@@ -144,19 +149,12 @@ extern "C" fn before_call(slot: &'static Slot) -> Route {
         real = contained(no_driver as *const () as usize, || resolve(slot));
     }
     if !runtime::is_active() {
-        return Route { target: real, entered: 0 };
+        return Route { target: real, entered: None };
     }
-    let gated = slot.gated.load(Relaxed);
-    if gated {
-        gate::enter();
-    }
+    let entered = slot.gated.load(Relaxed).then(gate::enter);
     let hook = slot.hook.load(Relaxed);
     let target = if hook != 0 && hooks::prepare(slot) { hook } else { real };
-    Route { target, entered: gated.into() }
-}
-
-extern "C" fn after_call() {
-    gate::leave();
+    Route { target, entered }
 }
 
 /// The target of a slot that is not bound yet.
@@ -177,10 +175,13 @@ extern "C" fn not_in_this_driver() -> CuResult {
     Err(Code::NOT_SUPPORTED)
 }
 
-/// Makes the call of the slot in `r11`, between [`before_call`] and [`after_call`].
+/// Makes the call of the slot in `r11`, inside the gate.
+///
+/// The short way does what [`before_call`] does for a bound slot, a known thread and an open gate,
+/// without saving a register or running a fence. Everything else takes the long way.
 ///
 /// The frame holds, from `rsp` up: a copy of 128 bytes of stack arguments (the driver's widest
-/// function has 40), 8 vector registers and 6 integer registers.
+/// function has 40), 8 vector registers, 6 integer registers, and the record that was entered.
 // SAFETY: it follows the System V ABI, and the target sees the arguments that the caller passed.
 // Past a shorter argument list, the copy reads the caller's own frames.
 #[unsafe(naked)]
@@ -192,7 +193,49 @@ extern "C" fn entry() {
         ".cfi_offset rbp, -16",
         "mov rbp, rsp",
         ".cfi_def_cfa_register rbp",
-        "sub rsp, 304",
+        "sub rsp, 320",
+        // The short way.
+        "mov r10, qword ptr [rip + gpuckpt_per_thread@gottpoff]",
+        "mov rax, qword ptr fs:[r10 + {record}]",
+        "test rax, rax",
+        "jz 6f",
+        "cmp qword ptr [r11 + {short_way}], 0",
+        "je 6f",
+        "inc dword ptr [rax]",
+        "cmp dword ptr [rip + {state}], 0",
+        "jne 5f",
+        "mov [rsp + 304], rax",
+        "mov rax, [r11 + {hook}]",
+        "test rax, rax",
+        "jz 2f",
+        "cmp qword ptr fs:[r10 + {hooked}], 0",
+        "jne 2f",
+        "mov qword ptr fs:[r10 + {hooked}], r11",
+        "jmp 3f",
+        "2:",
+        "mov rax, [r11 + {short_way}]",
+        // The call of the target in `rax`. Whole words, which the caller has just stored as such.
+        "3:",
+        ".irp n, 0,1,2,3,4,5,6,7",
+        "movq xmm8, qword ptr [rbp + 16 + 16 * \\n]",
+        "movhps xmm8, qword ptr [rbp + 24 + 16 * \\n]",
+        "movups [rsp + 16 * \\n], xmm8",
+        ".endr",
+        "call rax",
+        "mov r10, [rsp + 304]",
+        "test r10, r10",
+        "jz 4f",
+        "dec dword ptr [r10]",
+        "4:",
+        ".cfi_remember_state",
+        "leave",
+        ".cfi_def_cfa rsp, 8",
+        "ret",
+        ".cfi_restore_state",
+        "5:",
+        "dec dword ptr [rax]",
+        // The long way.
+        "6:",
         ".irp n, 0,1,2,3,4,5,6,7",
         "movups [rsp + 128 + 16 * \\n], xmm\\n",
         ".endr",
@@ -204,11 +247,8 @@ extern "C" fn entry() {
         "mov [rsp + 296], r9",
         "mov rdi, r11",
         "call {before_call}",
-        "mov r11, rax",
-        "mov r10, rdx",
+        "mov [rsp + 304], rdx",
         ".irp n, 0,1,2,3,4,5,6,7",
-        "movups xmm8, [rbp + 16 + 16 * \\n]",
-        "movups [rsp + 16 * \\n], xmm8",
         "movups xmm\\n, [rsp + 128 + 16 * \\n]",
         ".endr",
         "mov rdi, [rsp + 256]",
@@ -217,20 +257,14 @@ extern "C" fn entry() {
         "mov rcx, [rsp + 280]",
         "mov r8, [rsp + 288]",
         "mov r9, [rsp + 296]",
-        "mov [rsp + 256], r10",
-        "call r11",
-        "cmp qword ptr [rsp + 256], 0",
-        "je 2f",
-        "mov [rsp + 256], rax",
-        "call {after_call}",
-        "mov rax, [rsp + 256]",
-        "2:",
-        "leave",
-        ".cfi_def_cfa rsp, 8",
-        "ret",
+        "jmp 3b",
         ".cfi_endproc",
+        record = const offset_of!(PerThread, record),
+        hooked = const offset_of!(PerThread, hooked),
+        short_way = const offset_of!(Slot, short_way),
+        hook = const offset_of!(Slot, hook),
+        state = sym gate::STATE,
         before_call = sym before_call,
-        after_call = sym after_call,
     )
 }
 
