@@ -8,6 +8,8 @@ build:
 	cargo build --release --locked
 	mkdir -p $(RELEASE)/sim
 	ln -sf ../libsimcuda.so $(RELEASE)/sim/libcuda.so.1
+	ln -sf libcuda.so.1 $(RELEASE)/sim/libnvidia-ml.so.1
+	cp tests/sim/nvidia-smi $(RELEASE)/sim/
 
 demo: build
 	$(RELEASE)/gpuckpt-demo "$(CURDIR)/$(RELEASE)/sim"
@@ -25,8 +27,8 @@ lint: $(VENV)/pytest
 
 # The binaries that the GPU tests and the benchmark need, for a machine without Rust.
 dist: build
-	mkdir -p dist/sim
-	cp $(RELEASE)/libsimcuda.so dist/sim/libcuda.so.1
+	mkdir -p dist
+	cp -rL $(RELEASE)/sim dist/
 	cp $(addprefix $(RELEASE)/,libgpuckpt.so gpuckpt gpuckpt-demo) dist/
 
 $(VENV)/pytest: tests/requirements.txt

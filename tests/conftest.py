@@ -11,11 +11,12 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
-from tests import support
+from tests import sharing, support
 from tools.devkit import product
-from tools.devkit.cuda import Cuda
+from tools.devkit.cuda import Cuda, GiB, MiB
 from tools.devkit.remote import Remote
 
+cloudpickle.register_pickle_by_value(sharing)
 cloudpickle.register_pickle_by_value(support)
 
 
@@ -26,6 +27,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("--gpu"):
         os.environ["LD_LIBRARY_PATH"] = str(product.SIMULATED_DRIVER)
+        os.environ["PATH"] = f"{product.SIMULATED_DRIVER}:{os.environ['PATH']}"
 
 
 def pytest_collection_modifyitems(config, items):
@@ -42,6 +44,12 @@ def on_gpu(pytestconfig):
     return pytestconfig.getoption("--gpu")
 
 
+@pytest.fixture(autouse=True)
+def runtime_dir(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUCKPT_RUNTIME_DIR", str(tmp_path / "runtime"))
+    return tmp_path / "runtime"
+
+
 @pytest.fixture
 def start():
     """Starts a program that does as it is told. It ends with the test."""
@@ -53,6 +61,32 @@ def start():
             return program
 
         yield start
+
+
+@pytest.fixture
+def fill_gpu(start, on_gpu, tmp_path, monkeypatch):
+    """Has another program take the first GPU, and returns a function that ends that.
+
+    Programs that start after this fixture share the simulated cards.
+    """
+    (cards := tmp_path / "cards").mkdir()
+    monkeypatch.setenv("SIMCUDA_CARDS", str(cards))
+
+    def take(cu, leave):
+        for size in (16 * GiB, GiB, 64 * MiB, 2 * MiB):
+            with contextlib.suppress(Exception):
+                while cu.free_bytes() >= leave + size:
+                    cu.get("cuMemAlloc_v2", size)
+
+    def fill_gpu(leave=16 * MiB):
+        if not on_gpu:
+            (cards / "0").write_text(f"{4 * GiB - leave}\n")
+            return (cards / "0").unlink
+        other = start(preload=False)
+        other(take, leave)
+        return lambda: other(lambda cu: cu.cuDevicePrimaryCtxReset_v2(0))
+
+    return fill_gpu
 
 
 @pytest.fixture

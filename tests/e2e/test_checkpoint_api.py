@@ -1,10 +1,12 @@
 """cuCheckpointProcess* takes the fast path, with the driver's states and codes."""
 
+import os
+
 import pytest
 
 from tests import support
 from tests.support import ILLEGAL_STATE, TRACKED, fill, intact, status
-from tools.devkit.cuda import Cuda
+from tools.devkit.cuda import Cuda, ints
 from tools.devkit.product import gpuckpt
 
 RUNNING, LOCKED, CHECKPOINTED = range(3)
@@ -74,5 +76,7 @@ def test_a_lock_that_times_out_leaves_the_process_running(app):
 
 def test_arguments_that_the_fast_path_lacks_are_refused(app):
     gpuckpt("suspend", app.pid, "--keep-context")
-    assert app(Cuda.checkpoint, "Restore", app.pid, 8) == support.NOT_SUPPORTED
+    custom = [0, 0, 0, 0, 8, *[0] * 11]
+    code = app(lambda cu: cu.code("cuCheckpointProcessRestore", os.getpid(), ints(*custom)))
+    assert code == support.NOT_SUPPORTED
     assert status(app)["state"] == "suspended"

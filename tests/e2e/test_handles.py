@@ -103,11 +103,13 @@ def test_a_handle_keeps_its_properties_and_can_be_exported_after_a_cycle(app):
     assert left_to_driver(app) == {}
 
     descriptor = app(Cuda.get, "cuMemExportToShareableHandle", handle, 1, 0)
+    assert left_to_driver(app) == {"exported": SIZE}
+    assert "shares GPU memory" in support.refusal(app)
+    cycle(app, "--keep-context")
     imported = app(Cuda.get, "cuMemImportFromShareableHandle", descriptor, 1)
     alias = app(lambda cu: cu.map(cu.reserve(SIZE), SIZE, imported))
-    assert left_to_driver(app) == {"exported": SIZE, "imported": SIZE}
-    assert "shares GPU memory with another process" in support.refusal(app)
-    cycle(app, "--keep-context")
+    assert left_to_driver(app) == {}
+    cycle(app)
     app(Cuda.fill, alias, SIZE, 5)
     assert intact(app, [buffer._replace(seed=5)])
 

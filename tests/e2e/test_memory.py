@@ -97,6 +97,7 @@ def test_allocating_and_freeing_under_a_capture(either, mode, other_thread):
     assert either(under_capture) == ([0, 0] if allowed else refused) * 2
 
 
+@pytest.mark.alone
 def test_a_free_under_a_capture_still_waits_and_releases_by_its_end(either):
     def free_under_capture(cu):
         (buffer,), busy, captured = cu.filled(64 * MiB), cu.stream(), cu.stream()

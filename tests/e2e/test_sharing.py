@@ -1,44 +1,14 @@
 """Memory that other processes and devices reach."""
 
-import ctypes
 import os
 
 import pytest
 
 from tests import support
+from tests.sharing import SIZE, export, share, try_open, write
 from tests.support import cycle, fill, intact, left_to_driver, refusal, status
-from tools.devkit.cuda import Cuda, IpcHandle, KiB, MiB, ints
+from tools.devkit.cuda import Cuda, KiB, MiB, ints
 from tools.devkit.product import gpuckpt
-
-SIZE = 5 * MiB + 8
-
-
-def export(cu, size=SIZE):
-    (buffer,), handle = cu.filled(size), IpcHandle()
-    cu.cuCtxSynchronize()
-    cu.cuIpcGetMemHandle(ctypes.byref(handle), buffer.address + 512)
-    return buffer, bytes(handle)
-
-
-def try_open(cu, handle):
-    address = ctypes.c_uint64()
-    code = cu.code(
-        "cuIpcOpenMemHandle_v2", ctypes.byref(address), IpcHandle.from_buffer_copy(handle), 1
-    )
-    return code, address.value
-
-
-def share(owner, borrower, size=SIZE):
-    """A buffer as the owner and as the borrower see it."""
-    buffer, handle = owner(export, size)
-    code, address = borrower(try_open, handle)
-    assert code == 0
-    return buffer, buffer._replace(address=address)
-
-
-def write(cu, buffer, seed):
-    cu.fill(buffer.address, buffer.size, seed)
-    cu.cuCtxSynchronize()
 
 
 @pytest.mark.parametrize("preload", [True, False])

@@ -1,5 +1,6 @@
 """Frameworks that are cycled in mid-run give the results of an undisturbed run, bit for bit."""
 
+import signal
 import subprocess
 import sys
 import threading
@@ -102,3 +103,36 @@ def test_two_pytorch_processes_share_tensors(spawn):
     assert preloaded.reach(10) == plain.reach(10)
     left = gpuckpt("inspect", preloaded.pid)["left_to_driver"]
     assert "exported" in {entry["reason"] for entry in left}
+
+
+@pytest.mark.parametrize("kind", ["allocation", "handle"])
+def test_a_pytorch_family_sees_each_others_writes_across_tree_cycles(spawn, kind):
+    family = Steps(spawn(*WORKLOAD, "family", PYTORCH_CUDA_ALLOC_CONF=ALLOCATORS[kind]))
+    family.reach(3)
+    for _ in range(10):
+        statuses = gpuckpt("suspend", "--tree", family.pid)
+        assert [(now["state"], now["context_kept"]) for now in statuses] == [
+            ("suspended", False)
+        ] * 3
+        gpuckpt("resume", "--tree", family.pid)
+        digests = family.reach(len(family.digests) + 3)
+    assert len(set(digests)) == len(digests)
+
+
+def test_nccls_heartbeat_ends_a_suspended_process_unless_it_is_set_as_the_manual_says(spawn):
+    def rank(**variables):
+        quick = {"TORCH_NCCL_DUMP_ON_TIMEOUT": 0, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 100}
+        return Steps(spawn(*WORKLOAD, "nccl", **quick, **variables))
+
+    doomed = rank(TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC=3)
+    spared = [
+        rank(TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC=3, TORCH_NCCL_ENABLE_MONITORING=0),
+        rank(TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC=600),
+    ]
+    for steps in (*spared, doomed):
+        steps.reach(20)
+        gpuckpt("suspend", steps.pid)
+    assert doomed.program.wait(40) == -signal.SIGABRT
+    for steps in spared:
+        gpuckpt("resume", steps.pid)
+        steps.reach(len(steps.digests) + 20)

@@ -14,7 +14,7 @@ from tests.support import await_state, eventually, status
 from tools.devkit.cuda import GiB
 from tools.devkit.product import gpu_used_mib, gpuckpt
 
-pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.gpu, pytest.mark.alone, pytest.mark.timeout(300)]
 PROMPTS = range(1, 5)
 
 

@@ -158,6 +158,41 @@ def shared_tensors():
         yield large.cpu().numpy()
 
 
+def child_of_family(inbox, outbox):
+    import torch
+
+    own = torch.zeros(1 << 20, device="cuda")
+    outbox.put(own)
+    tensors = [own, *inbox.get()]
+    for turn, expected in iter(inbox.get, None):
+        assert all((tensor == expected).all() for tensor in tensors[1:]), turn
+        for tensor in tensors:
+            tensor += 1
+        torch.cuda.synchronize()
+        outbox.put(True)
+
+
+def family():
+    """A parent and two children add to the parent's tensors in turn, and it reads theirs."""
+    torch = deterministic_torch()
+    processes = torch.multiprocessing.get_context("spawn")
+    shared = [torch.zeros(size, device="cuda") for size in (100, 5 << 20)]
+    children = [(processes.Queue(), processes.Queue()) for _ in range(2)]
+    for queues in children:
+        processes.Process(target=child_of_family, args=queues, daemon=True).start()
+        queues[0].put(shared)
+    theirs = [outbox.get() for _, outbox in children]
+    for turn in itertools.count():
+        for index, (inbox, outbox) in enumerate(children):
+            inbox.put((turn, 3 * turn + index))
+            outbox.get(timeout=60)
+        assert all((tensor == turn + 1).all() for tensor in theirs)
+        for tensor in shared:
+            tensor += 1
+            assert (tensor == 3 * turn + 3).all()
+        yield torch.cat([shared[0], theirs[0][:9], theirs[1][-9:]]).cpu().numpy()
+
+
 if __name__ == "__main__":
     for state in globals()[sys.argv[1]]():
         print(hashlib.sha256(state.tobytes()).hexdigest(), flush=True)

@@ -1,28 +1,38 @@
 //! The controller's end of the socket.
 
 use crate::{
-    Absence, Answer, Failure, Inspection, Reply, Request, Shared, Status, Target, Versioned, encode,
+    Absence, Answer, Failure, Inspection, Reply, Request, Shared, Status, Step, Target, Versioned,
+    encode, steps::HEARTBEAT,
 };
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::{
     io::Errno,
-    net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, recvmsg},
+    net::{
+        AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags,
+        SocketAddrUnix, SocketFlags, SocketType, recvmsg, socket_with,
+    },
 };
 use std::{
     io::{self, IoSliceMut},
     mem::MaybeUninit,
-    os::{
-        fd::OwnedFd,
-        linux::net::SocketAddrExt,
-        unix::net::{SocketAddr, UnixStream},
+    net::Shutdown,
+    os::{fd::OwnedFd, unix::net::UnixStream},
+    sync::{
+        Arc,
+        mpsc::{self, RecvTimeoutError, Sender},
     },
+    thread,
     time::{Duration, Instant},
 };
 
 /// How often a wait looks up.
-const TICK: Duration = Duration::from_millis(100);
+const TICK: Duration = Duration::from_secs(1);
 /// How long a process may take over a question that needs no work.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long one phase may go without a sign of progress. The driver moves 140 GB in less.
+const STALL: Duration = Duration::from_secs(300);
+/// Enough for the layout of a million allocations.
+const MAX_REPLY: usize = 256 << 20;
 
 /// Why a request got no good answer.
 #[derive(Debug, thiserror::Error)]
@@ -36,6 +46,9 @@ pub enum ClientError {
     /// The process is there and does not answer.
     #[error("it does not answer; if it is stopped, continue it with `kill -CONT`")]
     Silent,
+    /// The process answers, and does not get on.
+    #[error("{0} has made no progress for {STALL:?}; it goes on by itself, see `gpuckpt status`")]
+    Stalled(String),
     /// The process ended during the request.
     #[error("it ended before it answered")]
     Ended,
@@ -44,7 +57,18 @@ pub enum ClientError {
     Socket(#[from] io::Error),
 }
 
+impl From<ClientError> for Failure {
+    fn from(error: ClientError) -> Self {
+        match error {
+            ClientError::Failed(failure) => failure,
+            ClientError::Ended => Self { harmed: true, ..Self::refusal(error.to_string()) },
+            error => Self::refusal(error.to_string()),
+        }
+    }
+}
+
 /// Sends requests to one process.
+#[derive(Clone, Copy)]
 pub struct Client(Target);
 
 impl Client {
@@ -54,31 +78,49 @@ impl Client {
     }
 
     /// The process's state.
-    pub fn status(&self) -> Result<Status, ClientError> {
-        self.status_from(self.exchange(Request::Status, Some(QUERY_TIMEOUT), || ())?)
+    pub fn status(self) -> Result<Status, ClientError> {
+        self.tell(&Request::Status)
+    }
+
+    /// Makes a request that needs no work, and returns the state.
+    pub fn tell(self, request: &Request) -> Result<Status, ClientError> {
+        self.status_from(self.query(request)?)
     }
 
     /// The process's state and layout.
-    pub fn inspect(&self) -> Result<Inspection, ClientError> {
-        let Reply::Inspection(mut inspection) =
-            self.exchange(Request::Inspect, Some(QUERY_TIMEOUT), || ())?.reply
-        else {
+    pub fn inspect(self) -> Result<Inspection, ClientError> {
+        let Reply::Inspection(mut inspection) = self.query(&Request::Inspect)?.reply else {
             return Err(wrong_reply());
         };
         inspection.status.pid = self.0.0;
         Ok(inspection)
     }
 
-    /// Has the process carry out `request`, and calls `tick` now and then until it is done.
-    pub fn command(&self, request: Request, tick: impl FnMut()) -> Result<Status, ClientError> {
+    /// Has the process carry out `request` by itself.
+    pub fn command(self, request: &Request) -> Result<Status, ClientError> {
         // A stopped process would carry the request out whenever it is continued.
         self.status()?;
-        self.status_from(self.exchange(request, None, tick)?)
+        self.status_from(self.await_work(&self.send(request)?)?)
     }
 
-    /// Borrows the allocation that an IPC handle names. This waits while the process is suspended.
-    pub fn share(&self, address: u64, id: u64) -> Result<(Shared, OwnedFd), ClientError> {
-        match self.exchange(Request::Share { address, id }, None, || ())? {
+    /// Has the process join `party` in carrying out `request`, step by step.
+    pub fn join(self, request: &Request, party: Vec<u32>) -> Result<Joined, ClientError> {
+        let stream = self.send(&Request::Join { request: Box::new(request.clone()), party })?;
+        self.status_from(self.await_work(&stream)?)?;
+        let (stream, (alive, ended)) = (Arc::new(stream), mpsc::channel());
+        let beating = stream.clone();
+        thread::Builder::new().name("gpuckpt-beat".into()).spawn(move || {
+            while ended.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
+                let _ =
+                    rustix::net::send(&beating, b"\n", SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+            }
+        })?;
+        Ok(Joined { client: self, stream, _alive: alive })
+    }
+
+    /// Makes a [`Request::Share`], which waits while the process is suspended, or a `Reshare`.
+    pub fn borrow(self, request: &Request) -> Result<(Shared, OwnedFd), ClientError> {
+        match self.await_work(&self.send(request)?)? {
             Answer { reply: Reply::Shared(shared), descriptor: Some(memory) } => {
                 Ok((shared, memory))
             }
@@ -86,51 +128,123 @@ impl Client {
         }
     }
 
-    fn status_from(&self, answer: Answer) -> Result<Status, ClientError> {
+    fn status_from(self, answer: Answer) -> Result<Status, ClientError> {
         match answer.reply {
             Reply::Status(status) => Ok(Status { pid: self.0.0, ..status }),
             _ => Err(wrong_reply()),
         }
     }
 
-    fn connect(&self) -> Result<UnixStream, ClientError> {
-        let stream = (self.0.socket_name())
-            .and_then(SocketAddr::from_abstract_name)
-            .and_then(|address| UnixStream::connect_addr(&address))
-            .map_err(|_| self.0.absence())?;
+    fn send(self, request: &Request) -> Result<UnixStream, ClientError> {
+        let name = self.0.socket_name().map_err(|_| self.0.absence())?;
+        let socket =
+            socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None);
+        let stream = UnixStream::from(socket.map_err(io::Error::from)?);
+        // This also bounds the wait for a place in the listener's queue.
+        stream.set_write_timeout(Some(QUERY_TIMEOUT))?;
+        stream.set_read_timeout(Some(TICK))?;
+        let address =
+            SocketAddrUnix::new_abstract_name(name.as_bytes()).map_err(io::Error::from)?;
+        match rustix::io::retry_on_intr(|| rustix::net::connect(&stream, &address)) {
+            Ok(()) => {}
+            Err(Errno::AGAIN) => return Err(ClientError::Silent),
+            Err(_) => return Err(self.0.absence().into()),
+        }
         // Anyone can bind an abstract name.
         let listener = getsockopt(&stream, PeerCredentials).map_err(io::Error::from)?.pid();
         if listener.cast_unsigned() != self.0.0 {
             return Err(io::Error::other("another process holds its name").into());
         }
+        // A refusal may close the socket before we have sent. It is still there to be read.
+        let _ = rustix::net::send(&stream, &encode(request)?, SendFlags::NOSIGNAL);
         Ok(stream)
     }
 
-    fn exchange(
-        &self,
-        request: Request,
-        timeout: Option<Duration>,
-        mut tick: impl FnMut(),
-    ) -> Result<Answer, ClientError> {
-        let stream = self.connect()?;
-        // A refusal may close the socket before we have sent. It is still there to be read.
-        let _ = rustix::net::send(&stream, &encode(request)?, SendFlags::NOSIGNAL);
-        stream.set_read_timeout(Some(TICK))?;
-        let (mut line, mut descriptor, start) = (Vec::new(), None, Instant::now());
-        while !line.ends_with(b"\n") {
-            match receive(&stream, &mut line, &mut descriptor) {
-                Ok(1..) | Err(Errno::INTR) => {}
-                Err(Errno::AGAIN) if self.0.is_alive() => tick(),
-                _ => return Err(ClientError::Ended),
+    fn query(self, request: &Request) -> Result<Answer, ClientError> {
+        let start = Instant::now();
+        let in_time = || (start.elapsed() < QUERY_TIMEOUT).then_some(()).ok_or(ClientError::Silent);
+        self.await_answer(&self.send(request)?, in_time)
+    }
+
+    /// Waits for as long as the process answers `status`, and gets on with the phase that it is in.
+    fn await_work(self, stream: &UnixStream) -> Result<Answer, ClientError> {
+        let (mut seen, mut since) = (None, Instant::now());
+        self.await_answer(stream, || {
+            let Status { phase, copied_bytes, .. } = self.status()?;
+            // A drain has the deadline that the command sets.
+            let now = phase.filter(|phase| phase != "drain").map(|phase| (phase, copied_bytes));
+            if now != seen {
+                (seen, since) = (now, Instant::now());
             }
-            if timeout.is_some_and(|timeout| start.elapsed() > timeout) {
-                return Err(ClientError::Silent);
+            let stalled = seen.as_ref().filter(|_| since.elapsed() > STALL);
+            stalled.map_or(Ok(()), |(phase, _)| Err(ClientError::Stalled(phase.clone())))
+        })
+    }
+
+    fn await_answer(
+        self,
+        stream: &UnixStream,
+        mut may_go_on: impl FnMut() -> Result<(), ClientError>,
+    ) -> Result<Answer, ClientError> {
+        let (mut line, mut descriptor) = (Vec::new(), None);
+        while !line.ends_with(b"\n") {
+            match receive(stream, &mut line, &mut descriptor) {
+                _ if line.len() > MAX_REPLY => {
+                    return Err(io::Error::other("the reply is too long").into());
+                }
+                Ok(1..) => {}
+                Err(Errno::AGAIN | Errno::INTR) if self.0.is_alive() => may_go_on()?,
+                _ => return Err(self.why_closed()),
             }
         }
         match serde_json::from_slice::<Versioned<Reply>>(&line).map_err(io::Error::from)?.body {
             Reply::Error(failure) => Err(failure.into()),
             reply => Ok(Answer { reply, descriptor }),
         }
+    }
+
+    fn why_closed(self) -> ClientError {
+        // A process closes its sockets a moment before it shows as ended.
+        thread::sleep(Duration::from_millis(100));
+        match self.0.is_alive() && self.connects() {
+            true => io::Error::other("it has closed the connection").into(),
+            false => ClientError::Ended,
+        }
+    }
+
+    fn connects(self) -> bool {
+        self.send(&Request::Status).is_ok()
+    }
+}
+
+/// A process that takes steps. If this is dropped, it finishes the command by itself.
+pub struct Joined {
+    client: Client,
+    stream: Arc<UnixStream>,
+    /// Its end stops the heartbeat.
+    _alive: Sender<()>,
+}
+
+impl Joined {
+    /// Starts a step. A failure shows in [`Self::finish`].
+    pub fn begin(&self, step: &Step) {
+        let _ =
+            encode(step).map(|line| rustix::net::send(&self.stream, &line, SendFlags::NOSIGNAL));
+    }
+
+    /// Waits for the step's answer.
+    pub fn finish(&self) -> Result<Reply, ClientError> {
+        Ok(match self.client.await_work(&self.stream)?.reply {
+            Reply::Status(status) => Reply::Status(Status { pid: self.client.0.0, ..status }),
+            reply => reply,
+        })
+    }
+}
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        // A forked child may have the descriptor too.
+        let _ = self.stream.shutdown(Shutdown::Both);
     }
 }
 

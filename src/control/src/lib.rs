@@ -5,10 +5,12 @@
 mod client;
 mod messages;
 mod server;
+mod steps;
 mod target;
 pub mod units;
 
-pub use client::{Client, ClientError};
+pub use client::{Client, ClientError, Joined};
 pub use messages::*;
-pub use server::{Answer, Handler, Server};
+pub use server::{Answer, Caller, Handler, Server};
+pub use steps::*;
 pub use target::{Absence, NO_DRIVER, Target, preloaded_processes};

@@ -1,5 +1,6 @@
 //! Requests and replies: one line of JSON each. Readers ignore fields that they do not know.
 
+use crate::Needs;
 use serde::{Deserialize, Serialize};
 
 /// The protocol version that this build speaks.
@@ -20,7 +21,7 @@ pub(crate) fn encode(body: impl Serialize) -> std::io::Result<Vec<u8>> {
 }
 
 /// What a controller asks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum Request {
     /// Report the state, at once.
@@ -32,14 +33,26 @@ pub enum Request {
         /// Skip the driver's checkpoint.
         #[serde(default)]
         keep_context: bool,
-        /// How long to wait for the GPU's work to end.
+        /// How long to wait for another command, and for the GPU's work to end.
         timeout_ms: Option<u64>,
         /// Go ahead although an RDMA device is open.
         #[serde(default)]
         ignore_rdma: bool,
+        /// Skip the check for room on the host.
+        #[serde(default)]
+        force: bool,
     },
     /// Come back.
-    Resume,
+    Resume {
+        /// How long to wait for another command, and for the turn on a GPU.
+        timeout_ms: Option<u64>,
+        /// Skip the check for room on the GPUs.
+        #[serde(default)]
+        force: bool,
+        /// Old and new GPUs, each by index or UUID.
+        #[serde(default)]
+        device_map: Vec<[String; 2]>,
+    },
     /// `cuCheckpointProcessLock`.
     Lock {
         /// How long to wait for the GPU's work to end.
@@ -48,23 +61,43 @@ pub enum Request {
     /// `cuCheckpointProcessCheckpoint`.
     Checkpoint,
     /// `cuCheckpointProcessRestore`.
-    Restore,
+    Restore {
+        /// As for [`Request::Resume`].
+        #[serde(default)]
+        device_map: Vec<[String; 2]>,
+    },
     /// `cuCheckpointProcessUnlock`.
     Unlock,
-    /// Lend the caller an allocation that an IPC handle names.
-    Share {
-        /// Its address in the owner.
-        address: u64,
-        /// Its id, from the handle.
-        id: u64,
+    /// Carry out one of the six above in the [`Step`](crate::Step)s that follow.
+    Join {
+        /// Which.
+        request: Box<Request>,
+        /// All processes that do so, by their pids in the receiver's namespace.
+        party: Vec<u32>,
     },
+    /// Lend the caller some memory.
+    Share(Loan),
     /// The caller has closed what it got by [`Request::Share`].
-    Unshare {
-        /// Its address in the owner.
-        address: u64,
-        /// Its id, from the handle.
-        id: u64,
-    },
+    Unshare(Loan),
+    /// The caller has unmapped all that it has borrowed, for a suspend.
+    Detach,
+    /// Give the caller the memory of a loan again.
+    Reshare(Loan),
+}
+
+impl Request {
+    /// A resume with the process's own settings.
+    pub const RESUME: Self =
+        Self::Resume { timeout_ms: None, force: false, device_map: Vec::new() };
+}
+
+/// The memory that an IPC handle or an exported descriptor names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Loan {
+    /// Its address in the owner, or 0 for a descriptor.
+    pub address: u64,
+    /// Its id.
+    pub id: u64,
 }
 
 /// What a process answers.
@@ -77,6 +110,10 @@ pub enum Reply {
     Inspection(Inspection),
     /// The answer to [`Request::Share`]. A descriptor of the memory comes with it.
     Shared(Shared),
+    /// The answer to a step that checks.
+    Needs(Needs),
+    /// The answer to a step that moves: what a drain still waits for, or `None`.
+    WaitingFor(Option<String>),
     /// The request failed.
     Error(Failure),
 }
@@ -92,7 +129,7 @@ pub struct Shared {
 
 /// Why a request failed.
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
-#[error("{message}")]
+#[error("{}{message}", pid.map(|pid| format!("process {pid}: ")).unwrap_or_default())]
 pub struct Failure {
     /// One line for a person.
     pub message: String,
@@ -100,12 +137,32 @@ pub struct Failure {
     pub harmed: bool,
     /// The `CUresult` that the driver's checkpoint API would give, if any.
     pub cuda_error: Option<u32>,
+    /// The process that the failure is about, where a controller knows of one.
+    pub pid: Option<u32>,
+}
+
+#[expect(missing_docs, reason = "named as in cuda.h")]
+impl Failure {
+    pub const INVALID_VALUE: u32 = 1;
+    pub const OUT_OF_MEMORY: u32 = 2;
+    pub const NOT_READY: u32 = 600;
+    pub const NOT_SUPPORTED: u32 = 801;
 }
 
 impl Failure {
     /// A request that was turned down before anything happened.
     pub fn refusal(message: impl Into<String>) -> Self {
-        Self { message: message.into(), harmed: false, cuda_error: None }
+        Self { message: message.into(), harmed: false, cuda_error: None, pid: None }
+    }
+
+    /// A failure for which the driver's API has a code.
+    pub fn with_code(message: impl Into<String>, code: u32) -> Self {
+        Self { cuda_error: Some(code), ..Self::refusal(message) }
+    }
+
+    /// The same failure, as that of process `pid`.
+    pub fn of(self, pid: u32) -> Self {
+        Self { pid: Some(pid), ..self }
     }
 }
 
@@ -148,6 +205,8 @@ pub struct Status {
     pub copied_bytes: u64,
     /// Whether it is suspended with its contexts still on the GPU.
     pub context_kept: bool,
+    /// Whether an outside caller of the driver's checkpoint API could cycle it without harm.
+    pub stock_safe: bool,
     /// The device memory that gpuckpt moves.
     pub tracked_bytes: u64,
     /// The application's allocations that the driver moves.
@@ -166,6 +225,25 @@ pub struct Status {
     pub last_resume: Option<Timing>,
     /// The latest command's failure, if it failed.
     pub last_error: Option<String>,
+}
+
+impl Status {
+    /// Whether the driver's restore has failed.
+    pub fn is_harmed(&self) -> bool {
+        self.cuda_state == 3
+    }
+
+    /// A sentence on where a failed command has left the process.
+    pub fn outcome(&self) -> &'static str {
+        match self.state {
+            _ if self.is_harmed() => {
+                "The driver could not restore the process, which may need a restart"
+            }
+            State::Running => "The process runs on",
+            State::Locked => "The process is locked, with its memory on the GPU",
+            _ => "The process is suspended, and can be resumed",
+        }
+    }
 }
 
 /// A signal trigger.

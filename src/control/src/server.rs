@@ -1,9 +1,13 @@
-//! The process's end of the socket: one request and one reply for each connection.
+//! The process's end of the socket: one request and one reply for each connection, and after a
+//! `join` its steps.
 //!
 //! One thread polls every connection and answers `status` itself, so that neither a stalled client
 //! nor a running command delays that. Other requests get a thread each.
 
-use crate::{Failure, Reply, Request, VERSION, Versioned, encode, target::socket_name};
+use crate::{
+    Failure, Reply, Request, Step, VERSION, Versioned, encode, steps::SILENCE, target::socket_name,
+    units::plain,
+};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::{
     event::{PollFd, PollFlags, poll},
@@ -11,11 +15,13 @@ use rustix::{
     net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg},
     process::geteuid,
 };
+use serde::de::DeserializeOwned;
 use std::{
     collections::VecDeque,
     fs,
-    io::{self, ErrorKind, IoSlice, Read, Write},
+    io::{self, BufRead, BufReader, ErrorKind, IoSlice, Read, Write},
     mem::MaybeUninit,
+    net::Shutdown,
     os::{
         fd::{AsFd, AsRawFd, OwnedFd, RawFd},
         linux::net::SocketAddrExt,
@@ -34,8 +40,29 @@ const MAX_REQUEST: usize = 4096;
 const MAX_PENDING: usize = 64;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Answers a request of the process with that pid. For [`Request::Status`] it must not wait.
-pub type Handler = fn(Request, u32) -> Answer;
+/// Answers a request. For [`Request::Status`] it must not wait.
+pub type Handler = fn(Request, &mut Caller) -> Answer;
+
+/// The process that has made a request.
+pub struct Caller<'a> {
+    /// Its pid, or 0 if it is in an outer namespace.
+    pub pid: u32,
+    reader: BufReader<&'a UnixStream>,
+}
+
+impl Caller<'_> {
+    /// Sends a reply, and waits for the next step. `None` if the caller has gone or fallen silent.
+    pub fn next_step(&mut self, reply: Reply) -> Option<Step> {
+        send(self.reader.get_ref(), reply.into());
+        loop {
+            let mut line = Vec::new();
+            (&mut self.reader).take(MAX_REQUEST as u64).read_until(b'\n', &mut line).ok()?;
+            if line != b"\n" {
+                return parse(&line).ok();
+            }
+        }
+    }
+}
 
 /// A reply, and a descriptor to send with it.
 pub struct Answer {
@@ -117,19 +144,19 @@ impl Pending {
             return Some(self);
         }
         match parse(&self.line[..end.unwrap_or(self.line.len())]) {
-            Ok(Request::Status) => send(&self.stream, handler(Request::Status, self.caller)),
-            Ok(request) => dispatch(self.stream, move || handler(request, self.caller)),
+            Ok(Request::Status) => respond(&self.stream, self.caller, Request::Status, handler),
+            Ok(request) => dispatch(self.stream, self.caller, request, handler),
             Err(message) => refuse(&self.stream, message),
         }
         None
     }
 }
 
-fn parse(line: &[u8]) -> Result<Request, String> {
+fn parse<T: DeserializeOwned>(line: &[u8]) -> Result<T, String> {
     if line.len() > MAX_REQUEST {
         return Err(format!("a request may have at most {MAX_REQUEST} bytes"));
     }
-    let malformed = |error| format!("the request is malformed: {error}");
+    let malformed = |error| plain(&format!("the request is malformed: {error}"));
     let message: Versioned<serde_json::Value> = serde_json::from_slice(line).map_err(malformed)?;
     if !(1..=VERSION).contains(&message.version) {
         return Err(format!(
@@ -140,14 +167,18 @@ fn parse(line: &[u8]) -> Result<Request, String> {
     serde_json::from_value(message.body).map_err(malformed)
 }
 
-fn dispatch(stream: UnixStream, work: impl Fn() -> Answer + Clone + Send + 'static) {
+fn respond(stream: &UnixStream, pid: u32, request: Request, handler: Handler) {
+    send(stream, handler(request, &mut Caller { pid, reader: BufReader::new(stream) }));
+    // A forked child may have the descriptor too.
+    let _ = stream.shutdown(Shutdown::Both);
+}
+
+fn dispatch(stream: UnixStream, caller: u32, request: Request, handler: Handler) {
+    let _ = stream.set_nonblocking(false);
+    let _ = stream.set_write_timeout(Some(WRITE_TIMEOUT));
+    let _ = stream.set_read_timeout(Some(SILENCE));
     let stream = Arc::new(stream);
-    let answer = move || {
-        let reply = work();
-        let _ = stream.set_nonblocking(false);
-        let _ = stream.set_write_timeout(Some(WRITE_TIMEOUT));
-        send(&stream, reply);
-    };
+    let answer = move || respond(&stream, caller, request, handler);
     // Without a thread, `status` has to wait, but a resume still happens.
     if thread::Builder::new().name("gpuckpt-command".into()).spawn(answer.clone()).is_err() {
         answer();
@@ -175,14 +206,76 @@ fn send(mut stream: &UnixStream, answer: Answer) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use proptest::{
+        collection::vec,
+        prelude::*,
+        sample::{Index, select},
+        test_runner::RngSeed,
+    };
 
     #[test]
     fn optional_and_unknown_fields_are_accepted() {
         let request = parse(br#"{"version": 1, "command": "suspend", "later": []}"#);
         assert_eq!(
             request,
-            Ok(Request::Suspend { keep_context: false, timeout_ms: None, ignore_rdma: false })
+            Ok(Request::Suspend {
+                keep_context: false,
+                timeout_ms: None,
+                ignore_rdma: false,
+                force: false
+            })
         );
+    }
+
+    #[test]
+    fn the_shortest_forms_are_read() {
+        assert_eq!(parse(br#"{"version":1,"command":"resume"}"#), Ok(Request::RESUME));
+        let share = parse(br#"{"version":1,"command":"share","address":2,"id":3}"#);
+        assert_eq!(share, Ok(Request::Share(crate::Loan { address: 2, id: 3 })));
+    }
+
+    const SAMPLES: &[&str] = &[
+        r#"{"version":1,"command":"suspend","keep_context":true,"timeout_ms":500}"#,
+        r#"{"version":1,"command":"join","request":{"command":"resume"},"party":[7,8]}"#,
+        r#"{"version":1,"command":"restore","device_map":[["0","GPU-1"]]}"#,
+        r#"{"version":1,"command":"reshare","address":0,"id":18446744073709551615}"#,
+        r#"{"version":1,"step":"drain","patience_ms":1,"admit":true}"#,
+        r#"{"version":1,"step":"up","to":"released","device_map":[]}"#,
+    ];
+
+    /// Whatever is accepted survives being written again, and a refusal is one line.
+    fn check<T: DeserializeOwned + serde::Serialize + PartialEq + std::fmt::Debug>(line: &[u8]) {
+        match parse::<T>(line) {
+            Ok(message) => assert_eq!(parse(&encode(&message).unwrap()), Ok(message)),
+            Err(why) => assert!(!why.is_empty() && !why.contains(char::is_control), "{why:?}"),
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 4000,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn damaged_messages_are_read_or_refused(
+            sample in select(SAMPLES),
+            edits in vec((any::<Index>(), 0..4usize, prop_oneof![
+                vec(any::<u8>(), 0..3),
+                select(&["\\n", "\\u001b", "9", "-", "1e999", "[", "{\"a\":", "null", "\""][..])
+                    .prop_flat_map(|piece| select(&[1, 1, 1, 30, 900][..]).prop_map(|n| piece.repeat(n).into())),
+            ]), 0..3),
+        ) {
+            let mut line = sample.as_bytes().to_vec();
+            for (at, cut, new) in edits {
+                let at = at.index(line.len());
+                line.splice(at..line.len().min(at + cut), new);
+            }
+            check::<Request>(&line);
+            check::<Step>(&line);
+        }
     }
 
     #[test]
@@ -194,7 +287,10 @@ mod tests {
             (b"suspend", "malformed"),
             (&[b' '; 5000], "at most 4096 bytes"),
         ] {
-            assert!(parse(line).is_err_and(|message| message.contains(cause)), "{cause}");
+            assert!(
+                parse::<Request>(line).is_err_and(|message| message.contains(cause)),
+                "{cause}"
+            );
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Finds a process's socket through `/proc`, and explains why there is none.
 
-use std::{fs, io, os::unix::fs::MetadataExt, path::PathBuf};
+use std::{collections::BTreeSet, fs, io, os::unix::fs::MetadataExt, path::PathBuf};
 
 const SHIM: &str = "libgpuckpt";
 
@@ -47,7 +47,7 @@ impl Target {
     }
 
     /// The process that this id belongs to, if it is a thread's.
-    pub(crate) fn process(self) -> Self {
+    pub fn process(self) -> Self {
         self.status_field("Tgid:").and_then(|pid| pid.parse().ok()).map_or(self, Self)
     }
 
@@ -58,12 +58,28 @@ impl Target {
             || self.status_field("Threads:").is_some_and(|threads| threads != "1")
     }
 
+    /// `roots`, and every process that descends from one.
+    pub fn with_descendants(roots: &BTreeSet<Self>) -> BTreeSet<Self> {
+        let parent = |child: Self| Some((child, Self(child.status_field("PPid:")?.parse().ok()?)));
+        let mut others: Vec<_> = all_processes().into_iter().flatten().filter_map(parent).collect();
+        let mut found = roots.clone();
+        while let Some(index) = others.iter().position(|(_, parent)| found.contains(parent)) {
+            found.insert(others.swap_remove(index).0);
+        }
+        found
+    }
+
     /// The abstract name that the process listens on.
     pub(crate) fn socket_name(self) -> io::Result<String> {
+        self.own_name().map(|(namespace, pid)| socket_name(namespace, pid))
+    }
+
+    /// The process's pid namespace, and its pid there.
+    pub fn own_name(self) -> io::Result<(u64, u32)> {
         let namespace = fs::metadata(self.path("ns/pid"))?.ino();
         let pids = self.status_field("NSpid:").unwrap_or_default();
         let own_pid = pids.split_whitespace().last().and_then(|pid| pid.parse().ok());
-        Ok(socket_name(namespace, own_pid.unwrap_or(self.0)))
+        Ok((namespace, own_pid.unwrap_or(self.0)))
     }
 
     /// The command line, with spaces between the words.
@@ -73,7 +89,16 @@ impl Target {
     }
 
     fn is_preloaded(self) -> io::Result<bool> {
-        Ok(String::from_utf8_lossy(&fs::read(self.path("maps"))?).contains(SHIM))
+        self.maps(SHIM)
+    }
+
+    /// Whether it has a CUDA context, which maps this device where NVML alone does not.
+    pub fn has_context(self) -> bool {
+        self.maps("/dev/nvidia-uvm").unwrap_or(false)
+    }
+
+    fn maps(self, name: &str) -> io::Result<bool> {
+        Ok(String::from_utf8_lossy(&fs::read(self.path("maps"))?).contains(name))
     }
 
     /// Why nothing listens.
@@ -107,10 +132,13 @@ pub(crate) fn socket_name(pid_namespace: u64, pid: u32) -> String {
 
 /// The processes that have the library loaded and that the caller may look at, in pid order.
 pub fn preloaded_processes() -> io::Result<Vec<Target>> {
-    let pids =
-        fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     let mut targets: Vec<_> =
-        pids.map(Target).filter(|t| t.is_preloaded().unwrap_or(false)).collect();
+        all_processes()?.filter(|t| t.is_preloaded().unwrap_or(false)).collect();
     targets.sort();
     Ok(targets)
+}
+
+fn all_processes() -> io::Result<impl Iterator<Item = Target>> {
+    let entries = fs::read_dir("/proc")?;
+    Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).map(Target))
 }

@@ -1,6 +1,6 @@
-//! Reads values as people type them. An error says what was expected.
+//! Reads values as people type them, and writes them for people. An error says what was expected.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 /// Drops the spaces, carriage returns and quotes that env files leave around a value.
 pub fn unquote(text: &str) -> &str {
@@ -53,6 +53,40 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("a time from 1ms to 24h, such as 30s")
 }
 
+/// A folder that means the same in every process.
+pub fn folder(text: &str) -> Result<PathBuf, &'static str> {
+    Some(PathBuf::from(unquote(text))).filter(|path| path.is_absolute()).ok_or("an absolute path")
+}
+
+/// `OLD=NEW`, or several with commas between.
+pub fn pairs(text: &str) -> Result<Vec<[String; 2]>, &'static str> {
+    let pair = |text: &str| match text.split('=').map(unquote).collect::<Vec<_>>()[..] {
+        [old, new] if !old.is_empty() && !new.is_empty() => Some([old.into(), new.into()]),
+        _ => None,
+    };
+    let pairs: Option<_> = unquote(text).trim_end_matches(',').split(',').map(pair).collect();
+    pairs.ok_or("OLD=NEW, each a GPU's index or UUID, or several such pairs with commas between")
+}
+
+/// Text from elsewhere, made harmless to a terminal.
+pub fn plain(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() })
+        .collect()
+}
+
+/// A number of bytes, for people.
+pub struct Bytes(pub u64);
+
+impl std::fmt::Display for Bytes {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.0 as f64 / f64::from(1 << 20) {
+            mebibytes @ 1024.0.. => write!(f, "{:.2} GiB", mebibytes / 1024.0),
+            mebibytes => write!(f, "{mebibytes:.0} MiB"),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -74,6 +108,16 @@ mod tests {
         }
         for text in ["0", "-1", "25h", "soon", "1m30s", &"9".repeat(400)] {
             assert!(duration(text).is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn pairs_are_read_in_every_usual_spelling() {
+        for text in ["0=1,2=3", " 0 = 1, 2=3,\r", "\"0=1\",'2=3'"] {
+            assert_eq!(pairs(text).unwrap(), [["0", "1"], ["2", "3"]], "{text:?}");
+        }
+        for text in ["", "0", "0=", "0=1=2", "0=1,,2=3", "0:1"] {
+            assert!(pairs(text).is_err(), "{text:?}");
         }
     }
 

@@ -4,7 +4,7 @@ use crate::{
     Access, Address, AllocationProp, CallError, CheckpointArgs, Context, Device, DeviceAttribute,
     Driver, MemHandle, MemoryType, PointerAttribute, ProcessState, Span, Stream,
 };
-use crate::{Event, Pool, PoolAttribute, table::DescriptorKind};
+use crate::{Event, GpuPair, Pool, PoolAttribute, RestoreArgs, Uuid, table::DescriptorKind};
 use std::{
     ffi::CStr,
     os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
@@ -23,6 +23,12 @@ type Result<T> = std::result::Result<T, CallError>;
 pub(crate) fn output<T: Default>(call: impl FnOnce(&mut T) -> Result<()>) -> Result<T> {
     let mut value = T::default();
     call(&mut value).map(|()| value)
+}
+
+/// Makes a call that gives something back, and repeats it once if it fails. Nothing can be undone to
+/// make up for such a failure, and what is not given back may stand in the way of the next cycle.
+pub fn insist(call: impl Fn() -> Result<()>) -> Result<()> {
+    call().or_else(|_| call())
 }
 
 fn own_pid() -> i32 {
@@ -49,6 +55,18 @@ impl Driver {
         Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().to_lowercase())
     }
 
+    /// The GPU behind a device. A restore with a device map changes it.
+    pub fn uuid(&self, device: Device) -> Result<Uuid> {
+        output(|uuid| self.cuDeviceGetUuid_v2(uuid, device))
+    }
+
+    /// How many threads a device can run at once. A context has a stack for each.
+    pub fn resident_threads(&self, device: Device) -> Result<usize> {
+        let count = |attribute| self.attribute(device, attribute).map(|count| count as usize);
+        Ok(count(DeviceAttribute::MULTIPROCESSOR_COUNT)?
+            * count(DeviceAttribute::MAX_THREADS_PER_MULTIPROCESSOR)?)
+    }
+
     /// The calling thread's context and its device.
     pub fn current(&self) -> Result<(Context, Device)> {
         let device = output(|device| self.cuCtxGetDevice(device))?;
@@ -71,7 +89,7 @@ impl Driver {
             return Ok(None);
         }
         let context = self.retain_primary(device)?;
-        self.cuDevicePrimaryCtxRelease_v2(device)?;
+        insist(|| self.cuDevicePrimaryCtxRelease_v2(device))?;
         Ok(Some(context))
     }
 
@@ -83,7 +101,7 @@ impl Driver {
     ) -> std::result::Result<T, E> {
         self.cuCtxPushCurrent_v2(context)?;
         let result = work();
-        let popped = self.cuCtxPopCurrent_v2(&mut Context::default());
+        let popped = insist(|| self.cuCtxPopCurrent_v2(&mut Context::default()));
         result.and_then(|value| Ok(popped.map(|()| value)?))
     }
 
@@ -183,14 +201,24 @@ impl Driver {
         output(|size| self.cuDeviceTotalMem_v2(size, device))
     }
 
-    /// A descriptor for the physical memory that is mapped at `address`.
-    pub fn export(&self, address: Address) -> Result<OwnedFd> {
-        let handle = output(|handle| self.cuMemRetainAllocationHandle(handle, address))?;
+    /// The free bytes of a context's device, and those that any process uses.
+    pub fn free_and_used(&self, context: Context) -> Result<(usize, usize)> {
+        let (mut free, mut total) = (0, 0);
+        self.in_context(context, || self.cuMemGetInfo_v2(&mut free, &mut total))?;
+        Ok((free, total.saturating_sub(free)))
+    }
+
+    /// A new reference to the physical memory that is mapped at `address`.
+    pub fn retain(&self, address: Address) -> Result<MemHandle> {
+        output(|handle| self.cuMemRetainAllocationHandle(handle, address))
+    }
+
+    /// A descriptor for physical memory.
+    pub fn export(&self, handle: MemHandle) -> Result<OwnedFd> {
         let exported =
             output(|fd| self.cuMemExportToShareableHandle(fd, handle, DescriptorKind::Posix, 0));
         // SAFETY: the driver has opened the descriptor for us.
-        let descriptor = exported.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) });
-        self.cuMemRelease(handle).and(descriptor)
+        exported.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
     }
 
     /// The physical memory behind a descriptor from [`Self::export`].
@@ -283,10 +311,15 @@ impl Driver {
         unsafe { self.cuCheckpointProcessCheckpoint(own_pid(), &CheckpointArgs::default()) }
     }
 
-    /// Undoes [`Self::checkpoint_process`].
-    pub fn restore_process(&self) -> Result<()> {
-        // SAFETY: the default arguments hold no pointers.
-        unsafe { self.cuCheckpointProcessRestore(own_pid(), &CheckpointArgs::default()) }
+    /// Undoes [`Self::checkpoint_process`]. A device map is empty, or has a pair for every GPU.
+    pub fn restore_process(&self, device_map: &[GpuPair]) -> Result<()> {
+        let args = RestoreArgs {
+            pairs: device_map.first().map_or(0, |_| device_map.as_ptr().expose_provenance()),
+            count: device_map.len() as u32,
+            ..RestoreArgs::default()
+        };
+        // SAFETY: the address and count describe a slice, which the driver only reads.
+        unsafe { self.cuCheckpointProcessRestore(own_pid(), &args) }
     }
 
     /// Undoes [`Self::lock_process`].

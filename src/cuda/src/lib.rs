@@ -8,6 +8,7 @@ mod ring;
 mod table;
 mod types;
 
+pub use api::insist;
 pub use error::{CallError, Code, CuResult};
 pub use ring::{Lane, Ring, SLOTS_PER_LANE};
 pub use table::{Driver, LIBRARY};

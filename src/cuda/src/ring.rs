@@ -3,7 +3,7 @@
 //! The types keep a slot out of Rust's reach while the GPU may touch it. Dropping a lane waits for
 //! its copies, so lanes must not be leaked.
 
-use crate::{CallError, Code, Driver, Event, Span, Stream, api::output};
+use crate::{CallError, Code, Driver, Event, Span, Stream, api::output, insist};
 
 /// While the CPU works on one slot of a lane, the GPU works on the other.
 pub const SLOTS_PER_LANE: usize = 2;
@@ -34,8 +34,9 @@ impl<'a> Ring<'a> {
 
 impl Drop for Ring<'_> {
     fn drop(&mut self) {
+        let start = self.memory.as_mut_ptr();
         // SAFETY: this is the pointer that was pinned, and every lane's borrow has ended.
-        let _ = unsafe { self.driver.cuMemHostUnregister(self.memory.as_mut_ptr()) };
+        let _ = insist(|| unsafe { self.driver.cuMemHostUnregister(start) });
     }
 }
 
@@ -141,10 +142,10 @@ fn copy_across_mappings(
 impl Drop for Lane<'_> {
     fn drop(&mut self) {
         // The wait fails only in a dead context, which copies nothing more.
-        let _ = self.finish();
+        let _ = insist(|| self.driver.cuStreamSynchronize(self.stream));
         for slot in &self.slots {
-            let _ = self.driver.cuEventDestroy_v2(slot.copied);
+            let _ = insist(|| self.driver.cuEventDestroy_v2(slot.copied));
         }
-        let _ = self.driver.cuStreamDestroy_v2(self.stream);
+        let _ = insist(|| self.driver.cuStreamDestroy_v2(self.stream));
     }
 }

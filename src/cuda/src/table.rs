@@ -3,7 +3,7 @@
 use crate::{
     Access, Address, AllocationProp, CallError, CheckpointArgs, Code, Context, CuResult, Device,
     DeviceAttribute, Event, Location, MemHandle, PointerAttribute, Pool, PoolAttribute,
-    ProcessState, Stream,
+    ProcessState, RestoreArgs, Stream, Uuid,
 };
 use std::ffi::{CStr, c_void};
 
@@ -96,6 +96,8 @@ entry_points! {
         cuCtxGetLimit(value: &mut usize, limit: u32);
         cuCtxSetLimit(limit: u32, value: usize);
         cuDeviceTotalMem_v2(size: &mut usize, device: Device);
+        cuDeviceGetUuid_v2(uuid: &mut Uuid, device: Device);
+        cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
         cuDeviceGetMemPool(pool: &mut Pool, device: Device);
         cuDeviceGetDefaultMemPool(pool: &mut Pool, device: Device);
         cuDeviceGetGraphMemAttribute(device: Device, attribute: u32, value: &mut u64);
@@ -142,7 +144,7 @@ entry_points! {
         cuMemcpyPeerAsync(to: Address, to_context: Context, from: Address, from_context: Context, size: usize, stream: Stream);
         cuPointerGetAttribute(value: *mut c_void, attribute: PointerAttribute, address: Address);
         cuCheckpointProcessCheckpoint(pid: i32, args: &CheckpointArgs);
-        cuCheckpointProcessRestore(pid: i32, args: &CheckpointArgs);
+        cuCheckpointProcessRestore(pid: i32, args: &RestoreArgs);
     }
 }
 

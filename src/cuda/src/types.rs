@@ -63,6 +63,8 @@ mod constants {
 
     impl DeviceAttribute {
         pub const TEXTURE_ALIGNMENT: Self = Self(14);
+        pub const MULTIPROCESSOR_COUNT: Self = Self(16);
+        pub const MAX_THREADS_PER_MULTIPROCESSOR: Self = Self(39);
         pub const HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: Self = Self(103);
         pub const GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: Self = Self(110);
         pub const MEM_DECOMPRESS_ALGORITHM_MASK: Self = Self(136);
@@ -215,3 +217,36 @@ impl Access {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C, align(8))]
 pub struct CheckpointArgs(pub [u32; 16]);
+
+/// `CUcheckpointRestoreArgs`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct RestoreArgs {
+    /// The address of an array of [`GpuPair`].
+    pub pairs: usize,
+    /// Its length.
+    pub count: u32,
+    /// Zero.
+    pub reserved: [u32; 13],
+}
+
+/// `CUcheckpointGpuPair`: the GPU that a process left, and the one that it comes back on.
+pub type GpuPair = [Uuid; 2];
+
+/// `CUuuid`. Its text is the one that `nvidia-smi` gives a GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Uuid(pub [u8; 16]);
+
+impl Uuid {
+    /// Reads the text.
+    pub fn parse(text: &str) -> Option<Self> {
+        uuid::Uuid::try_parse(text.strip_prefix("GPU-")?).ok().map(|uuid| Self(uuid.into_bytes()))
+    }
+}
+
+impl std::fmt::Display for Uuid {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "GPU-{}", uuid::Uuid::from_bytes(self.0))
+    }
+}

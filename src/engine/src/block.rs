@@ -1,6 +1,6 @@
 //! One physical allocation and its mappings: the unit that leaves the GPU and is made again.
 
-use gpuckpt_cuda::{Access, AllocationProp, CallError, Device, Driver, MemHandle, Span};
+use gpuckpt_cuda::{Access, AllocationProp, CallError, Device, Driver, MemHandle, Span, insist};
 use parking_lot::Mutex;
 use std::sync::Arc;
 
@@ -119,16 +119,26 @@ impl Block {
 
     /// Makes whatever is missing of the memory and its mappings, with any contents.
     pub fn restore(&mut self, driver: &Driver) -> Result<(), CallError> {
+        let (size, prop) = (self.size, self.prop);
+        self.restore_from(driver, || driver.create(size, &prop))
+    }
+
+    /// The same, with the memory that `obtain` gives.
+    pub fn restore_from<E: From<CallError>>(
+        &mut self,
+        driver: &Driver,
+        obtain: impl FnOnce() -> Result<MemHandle, E>,
+    ) -> Result<(), E> {
         let Some(cell) = &self.handle else {
             if self.mapped > 0 {
                 return Ok(());
             }
-            let handle = driver.create(self.size, &self.prop)?;
+            let handle = obtain()?;
             let mapped = self.views[0].map(driver, handle).map(|()| self.mapped = 1);
-            return mapped.and(driver.cuMemRelease(handle));
+            return Ok(mapped.and(insist(|| driver.cuMemRelease(handle)))?);
         };
         let mut cell = cell.lock();
-        let handle = cell.map_or_else(|| driver.create(self.size, &self.prop), Ok)?;
+        let handle = cell.map_or_else(obtain, Ok)?;
         *cell = Some(handle);
         for view in &self.views[self.mapped..] {
             view.map(driver, handle)?;
@@ -150,6 +160,6 @@ pub(crate) fn with_reservation<T>(
 
 /// Unmaps a range, and gives its addresses back.
 pub(crate) fn unmap_for_good(driver: &Driver, span: Span) -> Result<(), CallError> {
-    driver.cuMemUnmap(span.address, span.len)?;
-    driver.cuMemAddressFree(span.address, span.len)
+    insist(|| driver.cuMemUnmap(span.address, span.len))?;
+    insist(|| driver.cuMemAddressFree(span.address, span.len))
 }

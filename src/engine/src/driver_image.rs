@@ -79,6 +79,11 @@ impl DriverImage {
         Some(start)
     }
 
+    /// The size of the image that the driver has.
+    pub(crate) fn lent_bytes(&self) -> Option<u64> {
+        self.lent.lock().as_ref().map(|buffer| buffer.len() as u64)
+    }
+
     /// Whether a `munmap` is that of the driver's image, and so must not reach the kernel.
     pub fn unmap(&self, address: usize, len: usize) -> bool {
         let end = self.lent_range[1].load(SeqCst);

@@ -1,8 +1,8 @@
-//! Why a command failed, and where that left the process.
+//! Why a step failed.
 
-use crate::{Obstacle, Phase, State};
+use crate::{Obstacle, Phase};
 use gpuckpt_cuda::{CallError, Code};
-use std::{fmt, io, time::Duration};
+use std::{io, time::Duration};
 
 /// What went wrong.
 #[derive(Debug, thiserror::Error)]
@@ -18,14 +18,29 @@ pub enum Cause {
         /// The kernel's answer.
         source: io::Error,
     },
-    /// The application did not come to rest.
-    #[error("waited {timeout:?} for {what}; try again, or raise --timeout or GPUCKPT_TIMEOUT")]
-    Timeout {
-        /// What was still going on.
-        what: &'static str,
-        /// How long the wait was.
-        timeout: Duration,
+    /// Another command has the process.
+    #[error("waited {0:?} for another command to end; try again, or raise --timeout")]
+    Busy(Duration),
+    /// An outside caller of the driver's checkpoint API has the process.
+    #[error(
+        "cuda-checkpoint or another caller of the driver has locked or checkpointed it; \
+         restore and unlock it that way first"
+    )]
+    HeldByDriver,
+    /// The owner of borrowed memory could not be reached, or did not lend it again.
+    #[error("it borrows GPU memory from process {owner}: {why}")]
+    Owner {
+        /// Its pid.
+        owner: u32,
+        /// What is wrong with it.
+        why: String,
     },
+    /// A borrower has not let go of the memory.
+    #[error("process {0} still has some of its GPU memory mapped; resume both, then suspend both")]
+    StillBorrowed(u32),
+    /// Memory could not be exported again.
+    #[error("exporting its memory again returned {0}")]
+    Export(Code),
     /// The driver has no checkpoint API.
     #[error(
         "this driver is older than 570 and cannot checkpoint a context; \
@@ -49,42 +64,21 @@ impl Cause {
         match self {
             Self::Driver(error) => error.code,
             Self::Host { .. } => Code::OUT_OF_MEMORY,
-            Self::Timeout { .. } => Code::NOT_READY,
+            Self::Export(code) => *code,
+            Self::Busy(_) | Self::Owner { .. } | Self::StillBorrowed(_) => Code::NOT_READY,
             Self::OldDriver | Self::Obstacle(_) => Code::NOT_SUPPORTED,
-            Self::WrongState => Code::ILLEGAL_STATE,
+            Self::WrongState | Self::HeldByDriver => Code::ILLEGAL_STATE,
             Self::Panic => Code::UNKNOWN,
         }
     }
 }
 
-/// Where a failed command left the process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    /// In this state, with every byte.
-    Unharmed(State),
-    /// The driver could not restore it, which is usually final.
-    Harmed,
-}
-
-impl fmt::Display for Outcome {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Unharmed(State::Running) => "The process runs on",
-            Self::Unharmed(State::Locked) => "The process is locked, with its memory on the GPU",
-            Self::Unharmed(_) => "The process is suspended, and can be resumed",
-            Self::Harmed => "The driver could not restore the process, which may need a restart",
-        })
-    }
-}
-
-/// A failed command.
+/// A failed step.
 #[derive(Debug, thiserror::Error)]
-#[error("{phase} failed: {cause}. {outcome}")]
+#[error("{phase} failed: {cause}")]
 pub struct Error {
-    /// The step that failed.
+    /// The step.
     pub phase: Phase,
     /// Why.
     pub cause: Cause,
-    /// Where that left the process.
-    pub outcome: Outcome,
 }

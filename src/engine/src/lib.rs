@@ -1,6 +1,7 @@
 //! Owns a process's large device allocations, and moves them off the GPU and back.
 //!
-//! [`Memory`] serves the application's allocation calls. [`Lifecycle`] suspends and resumes.
+//! [`Memory`] serves the application's allocation calls. [`Lifecycle`] suspends and resumes,
+//! one [`Session`] at a time.
 
 #![forbid(unsafe_code)]
 
@@ -10,12 +11,15 @@ mod driver_image;
 mod error;
 mod lifecycle;
 mod memory;
+mod needs;
 mod obstacles;
 mod placement;
 mod plan;
 mod progress;
 mod quiesce;
+mod session;
 mod shrink;
+mod stage;
 mod stash;
 mod sync_lock;
 mod transfer;
@@ -23,9 +27,12 @@ mod workers;
 
 pub use config::{Config, KeepImage};
 pub use driver_image::{DRIVER_IMAGE, DriverImage};
-pub use error::{Cause, Error, Outcome};
-pub use lifecycle::{Command, Lifecycle, Options};
+pub use error::{Cause, Error};
+pub use lifecycle::{Lifecycle, Options};
 pub use memory::*;
+pub use needs::{GpuNeed, Needs};
 pub use obstacles::Obstacle;
 pub use progress::{Phase, Report, Snapshot, State};
 pub use quiesce::Gate;
+pub use session::Session;
+pub use stage::{Command, Stage};

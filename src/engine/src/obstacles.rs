@@ -26,10 +26,23 @@ pub enum Obstacle {
     Graphics,
     /// The driver's checkpoint would cut a sharing, or could not restore it.
     #[error(
-        "it shares GPU memory with another process, which the driver cannot checkpoint; \
+        "it shares GPU memory in a way that only the driver knows (with a process that is not \
+         preloaded, from a pool, or under 2 MiB), which the driver cannot checkpoint; \
          use --keep-context, which leaves the shared memory on the GPU"
     )]
     Shared,
+    /// Memory can leave the GPU only with every process that uses it.
+    #[error(
+        "it shares GPU memory with process {0}; suspend them together, by their pids or with \
+         --tree, or use --keep-context, which leaves the shared memory on the GPU"
+    )]
+    Outsider(u32),
+    /// The event lies in another process's memory.
+    #[error(
+        "it has another process's event open, which the driver cannot checkpoint; \
+         destroy the event, or use --keep-context"
+    )]
+    ImportedEvent,
     /// The driver's checkpoint does not support managed memory.
     #[error(
         "it has managed memory, which the driver cannot checkpoint; \
@@ -46,18 +59,21 @@ pub(crate) fn check(memory: &Memory, checkpoint: bool, ignore_rdma: bool) -> Res
     if memory.has_graphics_resources() {
         return Err(Obstacle::Graphics);
     }
+    let inventory = memory.inventory();
+    let shared = inventory.outsider.map_or(Obstacle::Shared, Obstacle::Outsider);
     let obstacle = |reason| match reason {
         Reason::DmaBuf => Some(Obstacle::DmaBuf),
         Reason::Multicast => Some(Obstacle::Multicast),
         Reason::Fabric => Some(Obstacle::Fabric),
-        Reason::Exported | Reason::Imported if checkpoint => Some(Obstacle::Shared),
+        Reason::Exported | Reason::Imported if checkpoint => Some(shared.clone()),
         Reason::Managed if checkpoint => Some(Obstacle::Managed),
         _ => None,
     };
     // One that `--keep-context` does not get round comes first.
-    let obstacles = memory.inventory().left.into_iter().filter_map(|left| obstacle(left.reason));
+    let obstacles = inventory.left.iter().filter_map(|left| obstacle(left.reason));
     obstacles
-        .min_by_key(|found| matches!(found, Obstacle::Shared | Obstacle::Managed))
+        .min_by_key(|found| [&shared, &Obstacle::Managed].contains(&found))
+        .or((checkpoint && memory.has_imported_events()).then_some(Obstacle::ImportedEvent))
         .map_or(Ok(()), Err)
 }
 

@@ -31,6 +31,8 @@ pub enum Phase {
     Drain,
     /// Copy device memory to the image.
     CopyOut,
+    /// Unmap the memory that is borrowed from other processes.
+    Detach,
     /// Release device memory, keeping its addresses.
     Unmap,
     /// Make the contexts smaller.
@@ -47,6 +49,8 @@ pub enum Phase {
     Grow,
     /// Map device memory and fill it from the image.
     CopyIn,
+    /// Map the borrowed memory again.
+    Attach,
     /// Open the gate.
     Open,
 }
@@ -58,6 +62,8 @@ impl Phase {
             Self::Check => "check",
             Self::Drain => "drain",
             Self::CopyOut => "copy_out",
+            Self::Detach => "detach",
+            Self::Attach => "attach",
             Self::Unmap => "unmap",
             Self::Shrink => "shrink",
             Self::Grow => "grow",

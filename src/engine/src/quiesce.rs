@@ -11,17 +11,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long the first attempt waits. Each further one waits twice as long.
-const FIRST_PATIENCE: Duration = Duration::from_millis(250);
-/// How long the application runs between two attempts.
-const BREATHER: Duration = Duration::from_millis(10);
-
 /// Holds the application's driver calls.
 pub trait Gate: Sync {
     /// Parks every call that starts from now on.
     fn close(&self);
     /// Whether every call that got in before has returned.
     fn is_idle(&self) -> bool;
+    /// Lets calls through a closed gate, up to the first that gives the GPU work, or until then.
+    fn admit_one_launch(&self, until: Instant);
     /// Lets the parked calls go on.
     fn open(&self);
 }
@@ -30,6 +27,8 @@ pub trait Gate: Sync {
 pub(crate) struct Closed {
     gate: &'static dyn Gate,
     hold: Arc<Hold>,
+    /// Set once every call has returned, until the GPUs' work has ended too.
+    synchronized: Option<Receiver<Result<(), CallError>>>,
 }
 
 impl Drop for Closed {
@@ -38,41 +37,36 @@ impl Drop for Closed {
     }
 }
 
-/// Closes the gate and drains.
-///
-/// The work may be waiting for a thread that is parked, through a lock, a host function or a kernel
-/// that it has yet to launch. So a drain that stalls opens the gate briefly and tries again.
+/// Closes the gate unless it is `closed`, and waits for rest. Returns what still goes on at `until`,
+/// and can then be called again.
 pub(crate) fn quiesce(
+    closed: &mut Option<Closed>,
     memory: &Memory,
     gate: &'static dyn Gate,
-    timeout: Duration,
-) -> Result<Closed, Cause> {
-    let deadline = Instant::now() + timeout;
-    let timed_out = |what| Cause::Timeout { what, timeout };
-    let mut patience = FIRST_PATIENCE;
-    loop {
-        let hold = memory.contexts.sync_lock.hold(deadline);
-        let hold = Arc::new(hold.ok_or_else(|| timed_out("a stream capture to end"))?);
-        gate.close();
-        let closed = Closed { gate, hold };
-        let give_up = deadline.min(Instant::now() + patience);
-        let stalled_on = if !wait_until_idle(gate, give_up) {
-            "a driver call to return"
-        } else {
-            let done = start_synchronize(memory, closed.hold.clone())?;
-            match done.recv_timeout(give_up.saturating_duration_since(Instant::now())) {
-                Ok(result) => return Ok(result.map(|()| closed)?),
-                Err(RecvTimeoutError::Timeout) => "work on the GPU to finish",
-                Err(RecvTimeoutError::Disconnected) => return Err(Cause::Panic),
-            }
-        };
-        drop(closed);
-        if Instant::now() + BREATHER >= deadline {
-            return Err(timed_out(stalled_on));
+    until: Instant,
+) -> Result<Option<&'static str>, Cause> {
+    let closed = match closed {
+        Some(closed) => closed,
+        None => {
+            let Some(hold) = memory.contexts.sync_lock.hold(until) else {
+                return Ok(Some("a stream capture to end"));
+            };
+            gate.close();
+            closed.insert(Closed { gate, hold: Arc::new(hold), synchronized: None })
         }
-        tracing::debug!("still waiting for {stalled_on}; opening the gate briefly");
-        thread::sleep(BREATHER);
-        patience *= 2;
+    };
+    let done = match closed.synchronized.take() {
+        Some(done) => done,
+        None if wait_until_idle(gate, until) => start_synchronize(memory, closed.hold.clone())?,
+        None => return Ok(Some("a driver call to return")),
+    };
+    match done.recv_timeout(until.saturating_duration_since(Instant::now())) {
+        Ok(result) => Ok(result.map(|()| None)?),
+        Err(RecvTimeoutError::Disconnected) => Err(Cause::Panic),
+        Err(RecvTimeoutError::Timeout) => {
+            closed.synchronized = Some(done);
+            Ok(Some("work on the GPU to finish"))
+        }
     }
 }
 

@@ -1,17 +1,19 @@
 //! The memory of one cycle: what is saved, where it is, and how to put it back.
 
 use crate::{
-    Cause, Config, Memory,
+    Cause, Config, Memory, Shareable,
     block::Block,
     placement,
     transfer::{Buffers, Transfer},
     workers::{in_background, side_by_side},
 };
-use gpuckpt_cuda::{Device, Driver};
+use gpuckpt_cuda::{Device, Driver, insist};
 use parking_lot::Mutex;
+use rustix::fs::{MemfdFlags, memfd_create};
 use std::{
-    collections::{BTreeMap, btree_map::Entry},
-    sync::atomic::AtomicU64,
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    os::fd::AsFd,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 /// One device's part of a cycle.
@@ -28,12 +30,31 @@ pub(crate) struct Stash {
     buffers: BTreeMap<Device, Buffers>,
     /// Devices that have memory and had no context, and whose primary one the copies retain.
     retained: Vec<Device>,
+    /// Other processes' memory, which they save.
+    borrowed: Vec<(Shareable, Block)>,
+    /// The ids of the handles in the image of which the application may have descriptors.
+    exported: BTreeSet<u64>,
     streams: usize,
+    saved_bytes: u64,
 }
 
 impl Stash {
     pub fn image_bytes(&self) -> u64 {
         self.buffers.values().map(Buffers::image_bytes).sum()
+    }
+
+    /// The host memory that is in use or kept, and that the host does not count as available.
+    pub fn resident_bytes(&self) -> u64 {
+        self.buffers.values().map(Buffers::resident_bytes).sum()
+    }
+
+    pub fn bytes_by_device(&self) -> impl Iterator<Item = (Device, u64)> {
+        self.parts.iter().map(|(&device, part)| (device, part.transfer.bytes()))
+    }
+
+    /// The bytes of the latest cycle.
+    pub fn saved_bytes(&self) -> u64 {
+        self.saved_bytes
     }
 
     /// The streams of the latest cycle.
@@ -48,32 +69,71 @@ impl Stash {
         config: &Config,
         copied: &AtomicU64,
     ) -> Result<(), Cause> {
-        let saved = self.plan(memory, config).and_then(|()| {
-            self.each_device(|part, buffers| part.transfer.download(buffers, copied))
-        });
+        let saved = self.plan(memory, config).and_then(|()| self.download(copied));
         saved.inspect_err(|_| self.end_cycle(memory.driver))
     }
 
-    /// Releases the saved memory that is still on the GPU, and keeps its addresses.
-    pub fn unmap(&mut self, driver: &Driver) -> Result<(), Cause> {
-        self.each_device(|part, _| {
-            Ok(part.blocks.lock().iter_mut().try_for_each(|block| block.release(driver))?)
+    /// Fills the image from the device, which must hold every byte.
+    pub fn download(&mut self, copied: &AtomicU64) -> Result<(), Cause> {
+        copied.store(0, Relaxed);
+        self.each_device(|part, buffers| part.transfer.download(buffers, copied))
+    }
+
+    /// Unmaps the borrowed memory, keeps its addresses, and tells its owners.
+    pub fn detach(&mut self, memory: &Memory) -> Result<(), Cause> {
+        self.borrowed.iter_mut().try_for_each(|(_, block)| block.release(memory.driver))?;
+        self.each_owner(|owner| memory.loans.neighbours.report_detached(owner))
+    }
+
+    /// Fails unless every owner of borrowed memory comes back with the `party`, or is back.
+    pub fn check_owners(&self, memory: &Memory, party: &[u32]) -> Result<(), Cause> {
+        let check = |owner| memory.loans.neighbours.check_is_whole(owner);
+        self.each_owner(|owner| if party.contains(&owner) { Ok(()) } else { check(owner) })
+    }
+
+    /// Maps the borrowed memory that is not mapped.
+    pub fn attach(&mut self, memory: &Memory) -> Result<(), Cause> {
+        if self.borrowed.is_empty() {
+            return Ok(());
+        }
+        let (driver, neighbours) = (memory.driver, memory.loans.neighbours);
+        memory.in_any_context(|| {
+            self.borrowed.iter_mut().try_for_each(|(what, block)| {
+                let refused = |why| Cause::Owner { owner: what.pid, why };
+                block.restore_from(driver, || {
+                    Ok(driver.import(neighbours.borrow_again(*what).map_err(refused)?.as_fd())?)
+                })
+            })
         })
     }
 
-    /// Maps what is not mapped, and copies everything back. The image stays whole if this fails.
-    pub fn restore(&mut self, driver: &Driver, copied: &AtomicU64) -> Result<(), Cause> {
+    /// Releases the saved memory that is still on the GPU, and keeps its addresses.
+    pub fn unmap(&mut self, memory: &Memory) -> Result<(), Cause> {
+        // An exported descriptor would keep the memory alive.
+        memory.loans.neighbours.replace_descriptors(&self.exported, &|_| {
+            memfd_create("gpuckpt-suspended", MemfdFlags::CLOEXEC)
+                .map_err(|errno| Cause::Host { what: "a descriptor".into(), source: errno.into() })
+        })?;
+        self.each_device(|part, _| {
+            Ok(part.blocks.lock().iter_mut().try_for_each(|block| block.release(memory.driver))?)
+        })
+    }
+
+    /// Maps what is not mapped, and copies everything back. The image stays whole.
+    pub fn restore(&mut self, memory: &Memory, copied: &AtomicU64) -> Result<(), Cause> {
+        copied.store(0, Relaxed);
         self.each_device(|part, buffers| {
             part.transfer.upload(buffers, copied, |mapped_up_to| {
                 for block in part.blocks.lock().iter_mut() {
-                    block.restore(driver)?;
+                    block.restore(memory.driver)?;
                     mapped_up_to(block.window().end());
                 }
                 Ok(())
             })
         })?;
-        self.end_cycle(driver);
-        Ok(())
+        memory.loans.neighbours.replace_descriptors(&self.exported, &|id| {
+            Ok(memory.export(Shareable::own_handle(id)).map_err(Cause::Export)?.descriptor)
+        })
     }
 
     /// Keeps the image between cycles, but lets the kernel take its pages.
@@ -93,10 +153,11 @@ impl Stash {
         for block in memory.blocks() {
             by_device.entry(block.device()).or_default().push(block);
         }
+        (self.borrowed, self.exported) = (memory.borrowed_blocks()?, memory.exported_handles());
         let contexts = memory.contexts.live()?;
         let streams = config.streams.unwrap_or_else(|| placement::default_streams(by_device.len()));
         self.buffers.retain(|device, _| by_device.contains_key(device));
-        self.streams = 0;
+        (self.streams, self.saved_bytes) = (0, 0);
         for (device, mut blocks) in by_device {
             // Any context on a device sees all of the memory that is mapped for the device.
             let context = match contexts.iter().find(|(_, of)| *of == device) {
@@ -114,19 +175,28 @@ impl Stash {
             let windows = blocks.iter().map(Block::window);
             let transfer = Transfer::new(driver, context, windows, config.chunk_size, streams);
             self.streams += transfer.streams();
+            self.saved_bytes += transfer.bytes();
             self.parts.insert(device, Part { blocks: Mutex::new(blocks), transfer });
         }
         Ok(())
     }
 
     /// Drops what only the copies needed, once the device holds the memory.
-    fn end_cycle(&mut self, driver: &Driver) {
+    pub fn end_cycle(&mut self, driver: &Driver) {
+        self.borrowed.clear();
         for part in std::mem::take(&mut self.parts).into_values() {
             close_windows(driver, part.blocks.into_inner());
         }
         for device in self.retained.drain(..) {
-            let _ = driver.cuDevicePrimaryCtxRelease_v2(device);
+            let _ = insist(|| driver.cuDevicePrimaryCtxRelease_v2(device));
         }
+    }
+
+    fn each_owner(&self, work: impl Fn(u32) -> Result<(), String>) -> Result<(), Cause> {
+        let owners: BTreeSet<_> = self.borrowed.iter().map(|(what, _)| what.pid).collect();
+        owners
+            .into_iter()
+            .try_for_each(|owner| work(owner).map_err(|why| Cause::Owner { owner, why }))
     }
 
     fn each_device(

@@ -4,6 +4,7 @@
 //! cannot be cancelled. So there are two sides, each with any number of members: a [`Section`] for
 //! what a synchronise must not meet, and a [`Hold`] for whoever synchronises or closes the gate.
 
+use gpuckpt_cuda::Code;
 use parking_lot::{Condvar, Mutex};
 use std::{sync::Arc, time::Instant};
 
@@ -13,6 +14,8 @@ struct Counts {
     holds: usize,
     waiting_sections: usize,
     waiting_holds: usize,
+    /// Set until the holds end, if they are not expected to.
+    refusing: bool,
 }
 
 #[derive(Default)]
@@ -32,15 +35,26 @@ pub(crate) struct Hold(Arc<Shared>);
 
 impl SyncLock {
     /// Waits until nothing is held. Between two sections, a waiting hold goes first.
-    pub fn section(&self) -> Section {
+    pub fn section(&self) -> Result<Section, Code> {
         let mut counts = self.0.counts.lock();
         counts.waiting_sections += 1;
         self.0.changed.wait_while(&mut counts, |counts| {
-            counts.holds > 0 || (counts.waiting_holds > 0 && counts.sections == 0)
+            !counts.refusing
+                && (counts.holds > 0 || (counts.waiting_holds > 0 && counts.sections == 0))
         });
         counts.waiting_sections -= 1;
+        if counts.refusing {
+            return Err(Code::DEINITIALIZED);
+        }
         counts.sections += 1;
-        Section(self.0.clone())
+        Ok(Section(self.0.clone()))
+    }
+
+    /// Fails those that wait for a section, until the holds end.
+    pub fn refuse(&self) {
+        let mut counts = self.0.counts.lock();
+        counts.refusing = counts.holds > 0;
+        self.0.changed.notify_all();
     }
 
     /// Waits for the open sections to end.
@@ -73,7 +87,9 @@ impl Drop for Section {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.0.counts.lock().holds -= 1;
+        let mut counts = self.0.counts.lock();
+        counts.holds -= 1;
+        counts.refusing &= counts.holds > 0;
         self.0.changed.notify_all();
     }
 }

@@ -17,6 +17,8 @@ pub(crate) struct Buffers {
     /// Held from suspend to resume, so that a resume needs no new host memory.
     ring: HostBuffer,
     node: Option<usize>,
+    /// Whether every page is faulted in, and stays so.
+    resident: bool,
 }
 
 impl Buffers {
@@ -25,16 +27,20 @@ impl Buffers {
         let buffer = || {
             HostBuffer::new(0, node).map_err(|source| Cause::Host { what: "memory".into(), source })
         };
-        Ok(Self { image: buffer()?, ring: buffer()?, node })
+        Ok(Self { image: buffer()?, ring: buffer()?, node, resident: false })
     }
 
     pub fn image_bytes(&self) -> u64 {
         self.image.len() as u64
     }
 
+    /// The bytes that the host does not count as available.
+    pub fn resident_bytes(&self) -> u64 {
+        if self.resident { (self.image.len() + self.ring.len()) as u64 } else { 0 }
+    }
+
     pub fn make_reclaimable(&mut self) {
-        self.image.make_reclaimable();
-        self.ring.make_reclaimable();
+        self.resident &= !(self.image.make_reclaimable() & self.ring.make_reclaimable());
     }
 
     pub fn release(self) {
@@ -69,9 +75,14 @@ impl Transfer {
         self.streams
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.plan.bytes() as u64
+    }
+
     /// Fills the image from the device.
     pub fn download(&self, buffers: &mut Buffers, copied: &AtomicU64) -> Result<(), Cause> {
-        let Buffers { image, ring, node } = buffers;
+        let Buffers { image, ring, node, resident } = buffers;
+        *resident = false;
         let ring_bytes = self.streams * SLOTS_PER_LANE * self.chunk_size;
         for (buffer, len) in [(&mut *image, self.plan.bytes()), (&mut *ring, ring_bytes)] {
             let refused =
@@ -101,7 +112,9 @@ impl Transfer {
                     }
                 }
             },
-        )
+        )?;
+        *resident = true;
+        Ok(())
     }
 
     /// Fills the device from the image, while `map` puts memory behind the ranges.
@@ -113,7 +126,7 @@ impl Transfer {
         copied: &AtomicU64,
         map: impl Fn(&dyn Fn(Address)) -> Result<(), CallError> + Sync,
     ) -> Result<(), Cause> {
-        let Buffers { image, ring, node } = buffers;
+        let Buffers { image, ring, node, .. } = buffers;
         let chunks = Mutex::new(self.plan.chunks().iter().zip(image.chunks(self.chunk_size)));
         let frontier = Frontier::default();
         let map = || {

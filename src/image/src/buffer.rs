@@ -40,10 +40,10 @@ impl HostBuffer {
     }
 
     /// Lets the kernel take pages back when it runs short. Until a byte is written again, it may
-    /// turn to zero at any time.
-    pub fn make_reclaimable(&mut self) {
+    /// turn to zero at any time. Returns whether the kernel can do that.
+    pub fn make_reclaimable(&mut self) -> bool {
         // SAFETY: nothing borrows the bytes, and any value is a valid `u8`.
-        let _ = unsafe { self.map.unchecked_advise(UncheckedAdvice::Free) };
+        unsafe { self.map.unchecked_advise(UncheckedAdvice::Free) }.is_ok()
     }
 
     /// Gives the memory back without stalling other threads for long.

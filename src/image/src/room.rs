@@ -1,10 +1,12 @@
 //! How much host memory the process may still use.
 
-use std::{fs, path::Path};
+use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
-/// The tightest of the machine's and the cgroups' memory limits.
+/// One memory limit that the process is under.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Room {
+    /// The cgroup's id, which is the same in every namespace. `None` for the machine.
+    pub cgroup: Option<u64>,
     /// The limit, in bytes.
     pub limit: u64,
     /// What is free under it or can be reclaimed, in bytes.
@@ -33,17 +35,19 @@ const V2: Controller = Controller {
 };
 
 impl Room {
-    /// Reads the limits, or returns `None` where `/proc` does not tell.
-    pub fn measure() -> Option<Self> {
+    /// Reads the machine's limit and the cgroups', as far as `/proc` tells.
+    pub fn measure() -> Vec<Self> {
         Self::under(Path::new("/"))
     }
 
-    fn under(root: &Path) -> Option<Self> {
-        let meminfo = fs::read_to_string(root.join("proc/meminfo")).ok()?;
-        let mut rooms = vec![Self {
-            limit: field(&meminfo, "MemTotal:")? << 10,
-            available: field(&meminfo, "MemAvailable:")? << 10,
-        }];
+    fn under(root: &Path) -> Vec<Self> {
+        let meminfo = fs::read_to_string(root.join("proc/meminfo")).unwrap_or_default();
+        let machine = field(&meminfo, "MemTotal:").zip(field(&meminfo, "MemAvailable:"));
+        let mut rooms = Vec::from_iter(machine.map(|(total, available)| Self {
+            cgroup: None,
+            limit: total << 10,
+            available: available << 10,
+        }));
         for line in fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default().lines() {
             let (controller, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
                 [_, "", group] => (V2, group),
@@ -54,7 +58,7 @@ impl Room {
             let groups = Path::new(group.trim_start_matches('/')).ancestors();
             rooms.extend(groups.filter_map(|group| controller.room(&mount.join(group))));
         }
-        rooms.into_iter().min_by_key(|room| room.available)
+        rooms
     }
 }
 
@@ -64,7 +68,8 @@ impl Controller {
         let (limit, usage) = (number(self.limit)?, number(self.usage)?);
         let stat = fs::read_to_string(group.join("memory.stat")).unwrap_or_default();
         let caches = self.caches.iter().filter_map(|key| field(&stat, key)).sum();
-        Some(Room { limit, available: limit.saturating_sub(usage.saturating_sub(caches)) })
+        let available = limit.saturating_sub(usage.saturating_sub(caches));
+        Some(Room { cgroup: Some(fs::metadata(group).ok()?.ino()), limit, available })
     }
 }
 
@@ -79,7 +84,8 @@ fn field(text: &str, key: &str) -> Option<u64> {
 mod tests {
     use super::*;
 
-    fn room(files: &[(&str, &str)]) -> Option<Room> {
+    /// Whether each room is a cgroup's, its limit, and what is available.
+    fn rooms(files: &[(&str, &str)]) -> Vec<(bool, u64, u64)> {
         let root = tempfile::tempdir().unwrap();
         let meminfo = ("proc/meminfo", "MemTotal:  100 kB\nMemAvailable:  50 kB\n");
         for (path, text) in files.iter().chain([&meminfo]) {
@@ -88,12 +94,17 @@ mod tests {
             fs::write(path, text).unwrap();
         }
         Room::under(root.path())
+            .iter()
+            .map(|r| (r.cgroup.is_some(), r.limit, r.available))
+            .collect()
     }
+
+    const MACHINE: (bool, u64, u64) = (false, 102_400, 51_200);
 
     #[test]
     fn without_a_cgroup_limit_the_machine_counts() {
         let files = [("proc/self/cgroup", "0::/\n"), ("sys/fs/cgroup/memory.max", "max\n")];
-        assert_eq!(room(&files), Some(Room { limit: 102_400, available: 51_200 }));
+        assert_eq!(rooms(&files), [MACHINE]);
     }
 
     #[test]
@@ -105,7 +116,7 @@ mod tests {
             ("sys/fs/cgroup/pod/memory.current", "8000\n"),
             ("sys/fs/cgroup/pod/memory.stat", "anon 7\ninactive_file 300\nactive_file 200\n"),
         ];
-        assert_eq!(room(&files), Some(Room { limit: 9000, available: 1500 }));
+        assert_eq!(rooms(&files), [MACHINE, (true, 9000, 1500)]);
     }
 
     #[test]
@@ -115,6 +126,6 @@ mod tests {
             ("sys/fs/cgroup/memory/memory.limit_in_bytes", "4000\n"),
             ("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n"),
         ];
-        assert_eq!(room(&files), Some(Room { limit: 4000, available: 3000 }));
+        assert_eq!(rooms(&files), [MACHINE, (true, 4000, 3000)]);
     }
 }

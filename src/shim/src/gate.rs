@@ -5,7 +5,7 @@
 //! counts. With a fence on both sides, at least one sees the other. While `STATE` is 0 the
 //! trampoline leaves its fence out, and the closer has the kernel run one on every thread instead.
 
-use crate::per_thread;
+use crate::{ending, per_thread};
 use parking_lot::Mutex;
 use rustix::thread::{MembarrierCommand, futex, membarrier};
 use std::{
@@ -17,12 +17,17 @@ use std::{
             Ordering::{Acquire, Relaxed, Release, SeqCst},
         },
     },
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
 const CLOSED: u32 = 1;
 /// Keeps calls off the trampoline's short way.
 const LONG_WAY: u32 = 2;
+/// Lets calls through the closed gate. The first that launches work clears it.
+const AJAR: u32 = 4;
+/// Turns calls away from the closed gate.
+const REFUSING: u32 = 8;
 
 pub static STATE: AtomicU32 = AtomicU32::new(LONG_WAY);
 /// Every record there has been. Those of ended threads are used again.
@@ -49,14 +54,33 @@ pub fn forbid_short_way() {
     STATE.fetch_or(LONG_WAY, SeqCst);
 }
 
-/// Waits for the gate to be open, and counts the calling thread as in flight.
-pub fn enter() -> &'static Record {
+pub fn is_closed() -> bool {
+    STATE.load(SeqCst) & CLOSED != 0
+}
+
+/// Turns away the calls that wait and those that come, until the gate opens.
+pub fn refuse() {
+    let _ = STATE
+        .fetch_update(SeqCst, SeqCst, |state| (state & CLOSED != 0).then_some(state | REFUSING));
+    wake_all();
+}
+
+/// Returns false if the gate refuses calls, or is still closed after `timeout`.
+pub fn wait_until_open(timeout: Duration) -> bool {
+    let deadline = Instant::now() + timeout;
+    while STATE.load(SeqCst) & (CLOSED | REFUSING) == CLOSED && Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(1));
+    }
+    !is_closed()
+}
+
+/// Waits to be let in, and counts the calling thread as in flight. `None` if it is turned away.
+///
+/// `launches` is whether the call may give the GPU work.
+pub fn enter(launches: bool) -> Option<&'static Record> {
     let record = own_record();
     // A call from a callback of the driver is part of a call that already got in.
-    if record.depth.fetch_add(1, SeqCst) == 0 {
-        park(record);
-    }
-    record
+    (record.depth.fetch_add(1, SeqCst) > 0 || park(record, launches)).then_some(record)
 }
 
 /// Ends a thread's call when it is dropped.
@@ -69,32 +93,45 @@ impl Drop for Inside {
 }
 
 /// Runs `work`, which makes driver calls on a thread of ours, as if it were one such call.
-pub fn inside<T>(work: impl FnOnce() -> T) -> T {
-    let _inside = Inside(enter());
-    work()
+pub fn inside<T>(work: impl FnOnce() -> T) -> Option<T> {
+    let _inside = Inside(enter(false)?);
+    Some(work())
 }
 
 /// As [`inside`], unless the gate is closed.
 pub fn inside_if_open<T>(work: impl FnOnce() -> T) -> Option<T> {
     let inside = Inside(own_record());
     inside.0.depth.fetch_add(1, SeqCst);
-    (STATE.load(SeqCst) & CLOSED == 0).then(work)
+    (!is_closed()).then(work)
 }
 
 fn own_record() -> &'static Record {
     per_thread::with(|own| own.record.get()).unwrap_or_else(take_record)
 }
 
-fn park(record: &Record) {
+/// Returns whether the thread, whose depth is 1, is let in. If not, its depth is 0.
+fn park(record: &Record, launches: bool) -> bool {
+    let mut has_checked = false;
     loop {
         let state = STATE.load(SeqCst);
-        if state & CLOSED == 0 {
-            return;
+        let is_last_in = || STATE.fetch_and(!AJAR, SeqCst) & AJAR != 0;
+        if state & CLOSED == 0 || (state & AJAR != 0 && (!launches || is_last_in())) {
+            return true;
         }
         record.depth.store(0, Release);
-        let _ = futex::wait(&STATE, futex::Flags::PRIVATE, state, None);
+        if state & REFUSING != 0 {
+            return false;
+        }
+        if !std::mem::replace(&mut has_checked, true) {
+            ending::check_before_parking();
+        }
+        let _ = futex::wait(&STATE, futex::Flags::PRIVATE, state & !AJAR, None);
         record.depth.store(1, SeqCst);
     }
+}
+
+fn wake_all() {
+    let _ = futex::wake(&STATE, futex::Flags::PRIVATE, i32::MAX as u32);
 }
 
 #[cold]
@@ -133,11 +170,12 @@ pub struct Gate;
 
 impl gpuckpt_engine::Gate for Gate {
     fn close(&self) {
+        ending::watch();
         let fence = || membarrier(MembarrierCommand::PrivateExpedited);
         if STATE.fetch_or(CLOSED, SeqCst) & LONG_WAY == 0 && fence().is_err() {
             // A sandbox has taken the call away. A core's stores show within microseconds anyway.
             forbid_short_way();
-            std::thread::sleep(Duration::from_millis(50));
+            thread::sleep(Duration::from_millis(50));
         }
     }
 
@@ -145,8 +183,18 @@ impl gpuckpt_engine::Gate for Gate {
         RECORDS.lock().iter().all(|record| record.depth.load(SeqCst) == 0)
     }
 
+    fn admit_one_launch(&self, until: Instant) {
+        STATE.fetch_or(AJAR, SeqCst);
+        wake_all();
+        while STATE.load(SeqCst) & AJAR != 0 && Instant::now() < until {
+            thread::sleep(Duration::from_micros(50));
+        }
+        STATE.fetch_and(!AJAR, SeqCst);
+    }
+
     fn open(&self) {
         STATE.fetch_and(LONG_WAY, SeqCst);
-        let _ = futex::wake(&STATE, futex::Flags::PRIVATE, i32::MAX as u32);
+        wake_all();
+        ending::unwatch();
     }
 }

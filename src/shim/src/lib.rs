@@ -6,11 +6,15 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
 compile_error!("gpuckpt needs x86-64 Linux with glibc");
 
+mod commands;
+mod descriptors;
+mod ending;
 mod gate;
 mod hooks;
 mod host_maps;
 mod libcuda;
 mod lookup;
+mod member;
 mod per_thread;
 mod report;
 mod runtime;
@@ -33,7 +37,9 @@ extern "C" fn on_load() {
     contained((), || {
         host_maps::chain();
         let settings = settings::get();
-        if settings.signals_at_load && !settings.disable {
+        if settings.is_launcher() && !settings.disable {
+            runtime::listen_for_signals();
+        } else if settings.signals_at_load && !settings.disable {
             signals::install();
         }
     });

@@ -2,11 +2,12 @@
 
 use crate::{gate, runtime::Runtime, settings, signals};
 use gpuckpt_control::{
-    Allocation, Failure, Inspection, LeftToDriver, PhaseTiming, State, Status, Timing, Upload,
+    Allocation, Failure, GpuNeed, HostRoom, Inspection, LeftToDriver, Needs, PhaseTiming, Reply,
+    State, Status, Timing, Upload,
 };
 use gpuckpt_cuda::{ProcessState, Span};
-use gpuckpt_engine::{self as engine, Inventory, Outcome, Snapshot};
-use std::collections::BTreeMap;
+use gpuckpt_engine::{self as engine, Inventory, Snapshot};
+use std::{collections::BTreeMap, time::Duration};
 
 pub fn status(runtime: &Runtime, now: Snapshot) -> Status {
     let (inventory, settings) = (runtime.memory.inventory(), settings::get());
@@ -30,6 +31,7 @@ pub fn status(runtime: &Runtime, now: Snapshot) -> Status {
         phase: now.phase.map(|phase| phase.to_string()),
         copied_bytes: now.copied_bytes,
         context_kept: now.state == engine::State::Suspended && !now.checkpointed,
+        stock_safe: now.state == now.settled && !runtime.memory.is_shared(&inventory),
         tracked_bytes: inventory.tracked.iter().map(|tracked| tracked.mapped as u64).sum(),
         driver_bytes: inventory.left.iter().map(|left| left.size as u64).sum(),
         image_bytes: now.image_bytes,
@@ -51,8 +53,8 @@ fn timing(report: engine::Report) -> Timing {
 }
 
 pub fn inspection(runtime: &Runtime) -> Inspection {
-    let status = status(runtime, runtime.lifecycle.snapshot());
-    let Inventory { mut tracked, mut left } = runtime.memory.inventory();
+    let status = runtime.status();
+    let Inventory { mut tracked, mut left, .. } = runtime.memory.inventory();
     tracked.sort_by_key(|tracked| tracked.span);
     left.extend(gate::inside_if_open(|| runtime.memory.graph_memory()).unwrap_or_default());
     let mut groups = BTreeMap::new();
@@ -84,10 +86,29 @@ fn allocation(runtime: &Runtime, tracked: &engine::Tracked) -> Allocation {
     }
 }
 
-pub fn failure(error: &engine::Error) -> Failure {
-    Failure {
-        message: error.to_string(),
-        harmed: error.outcome == Outcome::Harmed,
-        cuda_error: Some(error.cause.code().0.get()),
-    }
+/// What is not to be checked is left out.
+pub fn needs(needs: engine::Needs, timeout: Duration, on_host: bool, on_gpus: bool) -> Reply {
+    let rooms = needs.host_rooms.iter().filter(|_| on_host);
+    let gpu = |need: &engine::GpuNeed| GpuNeed {
+        uuid: need.uuid.to_string(),
+        bytes: need.bytes * u64::from(on_gpus),
+        restore_bytes: need.restore_bytes * u64::from(on_gpus),
+        free: need.free,
+    };
+    Reply::Needs(Needs {
+        timeout_ms: timeout.as_millis() as u64,
+        host_bytes: needs.host_bytes,
+        host_rooms: rooms
+            .map(|room| HostRoom {
+                cgroup: room.cgroup,
+                limit: room.limit,
+                available: room.available,
+            })
+            .collect(),
+        gpus: needs.gpus.iter().map(gpu).collect(),
+    })
+}
+
+pub fn failure(error: engine::Error) -> Failure {
+    Failure::with_code(error.to_string(), error.cause.code().0.get())
 }

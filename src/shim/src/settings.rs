@@ -3,7 +3,7 @@
 use crate::{say, signals::Signal};
 use gpuckpt_control::units;
 use gpuckpt_engine::{Config, KeepImage};
-use std::sync::LazyLock;
+use std::{path::PathBuf, sync::LazyLock};
 use tracing::level_filters::LevelFilter;
 
 const PREFIX: &str = "GPUCKPT_";
@@ -19,8 +19,20 @@ pub struct Settings {
     pub keep_context: bool,
     /// Whether memory is served so that it can be remapped.
     pub remap: bool,
+    /// Whether commands check for room on the host and on the GPUs.
+    pub check_room: bool,
+    pub runtime_dir: PathBuf,
+    /// The process that `gpuckpt run` has started.
+    launcher: Option<u32>,
     pub log: LevelFilter,
     pub disable: bool,
+}
+
+impl Settings {
+    /// Whether this process's signals are for its descendants too.
+    pub fn is_launcher(&self) -> bool {
+        self.launcher == Some(std::process::id())
+    }
 }
 
 impl Default for Settings {
@@ -32,19 +44,22 @@ impl Default for Settings {
             signals_at_load: false,
             keep_context: false,
             remap: true,
+            check_room: true,
+            runtime_dir: gpuckpt_group::RUNTIME_DIR.into(),
+            launcher: None,
             log: LevelFilter::WARN,
             disable: false,
         }
     }
 }
 
-/// Takes in a cleaned value, or says what was expected.
+/// Takes in an unquoted value, or says what was expected.
 type Reader = fn(&mut Settings, &str) -> Result<(), &'static str>;
 
 const VARIABLES: &[(&str, Reader)] = &[
     ("STREAMS", |settings, value| {
         let count = value.parse().ok().filter(|count| (1..=64).contains(count));
-        let streams = count.map(Some).or((value == "auto").then_some(None));
+        let streams = count.map(Some).or(value.eq_ignore_ascii_case("auto").then_some(None));
         settings.engine.streams = streams.ok_or("auto or a number from 1 to 64")?;
         Ok(())
     }),
@@ -56,18 +71,18 @@ const VARIABLES: &[(&str, Reader)] = &[
     }),
     ("SUSPEND_SIGNAL", |settings, value| {
         settings.signals_at_load = true;
-        Signal::parse(value).map(|signal| settings.suspend_signal = signal)
+        Signal::parse(&units::clean(value)).map(|signal| settings.suspend_signal = signal)
     }),
     ("RESUME_SIGNAL", |settings, value| {
         settings.signals_at_load = true;
-        Signal::parse(value).map(|signal| settings.resume_signal = signal)
+        Signal::parse(&units::clean(value)).map(|signal| settings.resume_signal = signal)
     }),
     ("KEEP_CONTEXT", |settings, value| units::switch(value).map(|on| settings.keep_context = on)),
     ("TIMEOUT", |settings, value| {
         units::duration(value).map(|time| settings.engine.timeout = time)
     }),
     ("KEEP_IMAGE", |settings, value| {
-        settings.engine.keep_image = match (value, units::switch(value)) {
+        settings.engine.keep_image = match (&*units::clean(value), units::switch(value)) {
             ("auto", _) => KeepImage::Auto,
             ("always", _) | (_, Ok(true)) => KeepImage::Always,
             ("never", _) | (_, Ok(false)) => KeepImage::Never,
@@ -79,8 +94,13 @@ const VARIABLES: &[(&str, Reader)] = &[
     ("IGNORE_RDMA", |settings, value| {
         units::switch(value).map(|on| settings.engine.ignore_rdma = on)
     }),
+    ("CHECK_ROOM", |settings, value| units::switch(value).map(|on| settings.check_room = on)),
+    ("RUNTIME_DIR", |settings, value| units::folder(value).map(|path| settings.runtime_dir = path)),
+    ("LAUNCHER", |settings, value| {
+        value.parse().map(|pid| settings.launcher = Some(pid)).or(Err("a process id"))
+    }),
     ("LOG", |settings, value| {
-        settings.log = match (value, units::switch(value)) {
+        settings.log = match (&*units::clean(value), units::switch(value)) {
             (_, Ok(true)) => LevelFilter::INFO,
             ("none", _) | (_, Ok(false)) => LevelFilter::OFF,
             ("warning", _) => LevelFilter::WARN,
@@ -113,7 +133,7 @@ fn read(variables: impl Iterator<Item = (String, String)>) -> (Settings, Vec<Str
         match VARIABLES.iter().find(|(known, _)| name.strip_prefix(PREFIX) == Some(known)) {
             Some(_) if units::clean(&value).is_empty() => {}
             Some((_, reader)) => {
-                if let Err(expected) = reader(&mut settings, &units::clean(&value)) {
+                if let Err(expected) = reader(&mut settings, units::unquote(&value)) {
                     complaints
                         .push(format!("{name}={value:?} is not {expected}; using the default"));
                 }
@@ -145,6 +165,7 @@ fn unknown(name: &str, short: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 
     fn read_all(variables: &[(&str, &str)]) -> (Settings, Vec<String>) {
         read(variables.iter().map(|&(name, value)| (format!("{PREFIX}{name}"), value.to_owned())))
@@ -162,6 +183,9 @@ mod tests {
             ("KEEP_IMAGE", "False"),
             ("REMAP", "no"),
             ("IGNORE_RDMA", "1"),
+            ("CHECK_ROOM", "Off"),
+            ("RUNTIME_DIR", "'/Run/my locks'\r"),
+            ("LAUNCHER", "7"),
             ("LOG", "DEBUG"),
             ("DISABLE", ""),
         ]);
@@ -178,6 +202,9 @@ mod tests {
             resume_signal: None,
             signals_at_load: true,
             keep_context: true,
+            check_room: false,
+            runtime_dir: "/Run/my locks".into(),
+            launcher: Some(7),
             log: LevelFilter::DEBUG,
             disable: false,
         };
@@ -193,6 +220,66 @@ mod tests {
                 assert!(
                     matches!(&complaints[..], [line] if line.contains(name) && !line.contains('\n'))
                 );
+            }
+        }
+    }
+
+    const PIECES: &[&str] = &[
+        "0",
+        "1",
+        "64",
+        "999999999999",
+        "-",
+        "+",
+        ".",
+        "e",
+        " ",
+        "\"",
+        "\r",
+        "\n",
+        "\u{1b}",
+        "/",
+        "k",
+        "MiB",
+        "ms",
+        "h",
+        "sig",
+        "RTMIN",
+        "rtmax",
+        "usr1",
+        "on",
+        "auto",
+        "nan",
+        "İ",
+        "ß",
+        "٣",
+        "\u{fffd}",
+    ];
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 8000,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_variable_gives_usable_settings_or_one_line_and_the_default(
+            (name, _) in select(VARIABLES),
+            typo in prop_oneof![4 => Just(""), 1 => select(PIECES)],
+            value in vec(select(PIECES), 0..5),
+        ) {
+            let (settings, complaints) = read_all(&[(&format!("{name}{typo}"), &value.concat())]);
+            let Config { streams, chunk_size, timeout, .. } = settings.engine;
+            prop_assert!(streams.is_none_or(|streams| (1..=64).contains(&streams)));
+            prop_assert!((64 << 10..=256 << 20).contains(&chunk_size) && chunk_size % 4096 == 0);
+            prop_assert!((1..=86_400_000).contains(&timeout.as_millis()));
+            prop_assert!(settings.runtime_dir.is_absolute());
+            prop_assert_ne!(settings.suspend_signal, settings.resume_signal);
+            if let [line, rest @ ..] = &complaints[..] {
+                prop_assert!(rest.is_empty() && !line.contains(char::is_control), "{line:?}");
+                prop_assert_eq!(Settings { signals_at_load: false, ..settings }, Settings::default());
             }
         }
     }

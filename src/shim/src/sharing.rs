@@ -1,70 +1,111 @@
-//! Carries legacy IPC between preloaded processes, over their control sockets.
+//! Carries loans of memory between preloaded processes, over their control sockets.
 
-use crate::{gate, runtime::Runtime};
-use gpuckpt_control::{Answer, Client, ClientError, Failure, Reply, Request, Shared, Target};
-use gpuckpt_cuda::{Address, Code};
-use gpuckpt_engine::{Export, Import, Lease, Shareable};
+use crate::{descriptors, gate, runtime::Runtime};
+use gpuckpt_control::{
+    Absence, Answer, Client, ClientError, Failure, Loan, Reply, Request, Shared, State, Target,
+};
+use gpuckpt_cuda::Code;
+use gpuckpt_engine::{Cause, Export, Neighbours, Shareable};
+use std::{collections::BTreeSet, os::fd::OwnedFd};
 
-/// In the owner: a process that has opened one of its allocations.
-struct Borrower(Target);
+const AWAY: &str = "that process is suspended; resume it first, or both together";
 
-impl Lease for Borrower {
-    fn pid(&self) -> u32 {
-        self.0.0
+/// The borrower's side.
+pub struct Sockets;
+
+impl Neighbours for Sockets {
+    fn is_alive(&self, pid: u32) -> bool {
+        Target(pid).is_alive()
     }
 
-    fn is_held(&self) -> bool {
-        self.0.is_alive()
-    }
-}
-
-/// In the borrower: an allocation that it has open.
-struct Borrowed(Shareable);
-
-impl Lease for Borrowed {
-    fn pid(&self) -> u32 {
-        self.0.pid
+    fn check_is_whole(&self, pid: u32) -> Result<(), String> {
+        let state = Client::new(pid).status().map_err(explain)?.state;
+        matches!(state, State::Running | State::Locked).then_some(()).ok_or(AWAY.into())
     }
 
-    fn is_held(&self) -> bool {
-        true
+    fn borrow(&self, what: Shareable) -> Result<Export, Code> {
+        match Client::new(what.pid).borrow(&Request::Share(loan(what))) {
+            Ok((Shared { size, mapped_bytes }, descriptor)) => {
+                Ok(Export { descriptor, size, mapped: mapped_bytes })
+            }
+            // A descriptor can still be imported as it is.
+            Err(error) if what.address == 0 || matches!(error, ClientError::Failed(_)) => {
+                Err(Code::INVALID_HANDLE)
+            }
+            Err(error) => {
+                tracing::warn!(
+                    "cannot open an IPC handle of process {}: {error}. \
+                     Or start that process with GPUCKPT_REMAP=0",
+                    what.pid
+                );
+                Err(Code::INVALID_HANDLE)
+            }
+        }
     }
-}
 
-impl Drop for Borrowed {
-    fn drop(&mut self) {
-        let Shareable { pid, address, id } = self.0;
+    fn give_back(&self, what: Shareable) {
         // An owner that has ended needs no telling.
-        let _ = Client::new(pid).command(Request::Unshare { address, id }, || ());
+        let _ = Client::new(what.pid).tell(&Request::Unshare(loan(what)));
+    }
+
+    fn report_detached(&self, owner: u32) -> Result<(), String> {
+        Client::new(owner).tell(&Request::Detach).map(drop).map_err(explain)
+    }
+
+    fn borrow_again(&self, what: Shareable) -> Result<OwnedFd, String> {
+        Ok(Client::new(what.pid).borrow(&Request::Reshare(loan(what))).map_err(explain)?.1)
+    }
+
+    fn replace_descriptors(
+        &self,
+        ids: &BTreeSet<u64>,
+        new: &dyn Fn(u64) -> Result<OwnedFd, Cause>,
+    ) -> Result<(), Cause> {
+        if ids.is_empty() { Ok(()) } else { descriptors::replace(ids, new) }
     }
 }
 
-/// Asks the owner for an allocation. That waits while the owner is suspended.
-pub fn borrow(shareable: Shareable) -> Result<Import, Code> {
-    let Shareable { pid, address, id } = shareable;
-    match Client::new(pid).share(address, id) {
-        Ok((Shared { size, mapped_bytes }, descriptor)) => {
-            Ok((Export { descriptor, size, mapped: mapped_bytes }, Box::new(Borrowed(shareable))))
+fn explain(error: ClientError) -> String {
+    match error {
+        ClientError::Absent(Absence::NoProcess) | ClientError::Ended => {
+            "that process has ended, and the memory with it".into()
         }
-        Err(ClientError::Failed(_)) => Err(Code::INVALID_HANDLE),
-        Err(error) => {
-            tracing::warn!(
-                "cannot open an IPC handle of process {pid}: {error}. Or start that process with GPUCKPT_REMAP=0"
-            );
-            Err(Code::INVALID_HANDLE)
-        }
+        error => error.to_string(),
     }
 }
 
-/// The owner's side of [`borrow`].
-pub fn lend(runtime: &Runtime, address: Address, id: u64, borrower: u32) -> Answer {
-    match gate::inside(|| runtime.memory.lend(address, id, Box::new(Borrower(Target(borrower))))) {
+fn loan(what: Shareable) -> Loan {
+    Loan { address: what.address, id: what.id }
+}
+
+fn own(loan: Loan) -> Shareable {
+    Shareable { pid: std::process::id(), address: loan.address, id: loan.id }
+}
+
+/// The owner's side of a new loan. It waits while the gate is closed.
+pub fn lend(runtime: &Runtime, loan: Loan, borrower: u32) -> Answer {
+    let lent = gate::inside(|| runtime.memory.lend(own(loan), borrower));
+    answer(lent.unwrap_or(Err(Code::DEINITIALIZED)))
+}
+
+/// This does not pass the gate, since both processes are behind theirs.
+pub fn lend_again(runtime: &Runtime, loan: Loan, borrower: u32) -> Answer {
+    answer(runtime.memory.lend_again(own(loan), borrower))
+}
+
+pub fn take_back(runtime: &Runtime, loan: Loan, borrower: u32) {
+    runtime.memory.take_back(own(loan), borrower);
+    gate::inside_if_open(|| runtime.memory.release_orphans());
+}
+
+fn answer(export: Result<Export, Code>) -> Answer {
+    let refusal = |why: String| Reply::Error(Failure::refusal(why)).into();
+    match export {
         Ok(Export { descriptor, size, mapped }) => Answer {
             reply: Reply::Shared(Shared { size, mapped_bytes: mapped }),
             descriptor: Some(descriptor),
         },
-        Err(code) => {
-            Reply::Error(Failure::refusal(format!("the memory cannot be shared: {code}"))).into()
-        }
+        Err(Code::NOT_READY) => refusal(AWAY.into()),
+        Err(code) => refusal(format!("the memory cannot be shared: {code}")),
     }
 }

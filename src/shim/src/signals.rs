@@ -6,11 +6,18 @@ use libc::c_int;
 use rustix::thread::futex;
 use std::{
     fmt,
+    io::IoSlice,
     sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
 };
 
-/// The latest signal that is not acted on yet, or 0. A later one overrules an earlier one.
+/// What a process without CUDA says to a signal.
+pub const TOO_EARLY: &str = "ignored a signal, since this process has not started CUDA";
+
+/// The latest signal that is not acted on yet, or 0. A later one overrules an earlier one, and a
+/// sign of an end overrules them all.
 static PENDING: AtomicU32 = AtomicU32::new(0);
+const MAY_END: u32 = 1 << 8;
+const ENDS: u32 = 1 << 9;
 /// Whether this process has a thread that acts on signals.
 pub static HEARD: AtomicBool = AtomicBool::new(false);
 
@@ -66,14 +73,19 @@ impl Signal {
             .ok_or("off or a usable signal such as USR1 or RTMIN+1")
     }
 
-    fn handler(self) -> Option<usize> {
+    /// What the signal does now.
+    pub fn action(self) -> Option<libc::sigaction> {
         let mut action = empty_action();
         // SAFETY: it only reads the current action into a valid structure.
-        (unsafe { libc::sigaction(self.0, std::ptr::null(), &mut action) } == 0)
-            .then_some(action.sa_sigaction)
+        (unsafe { libc::sigaction(self.0, std::ptr::null(), &mut action) } == 0).then_some(action)
     }
 
-    fn is_ours(self) -> bool {
+    fn handler(self) -> Option<usize> {
+        self.action().map(|action| action.sa_sigaction)
+    }
+
+    /// Whether it reaches our handler.
+    pub fn is_ours(self) -> bool {
         self.handler() == Some(on_signal as *const () as usize)
     }
 }
@@ -121,27 +133,52 @@ extern "C" fn on_signal(number: c_int) {
     if !Signal(number).is_ours() {
         // The application has taken the signal over, and its handler chains to the one before.
     } else if HEARD.load(SeqCst) {
-        PENDING.store(number.cast_unsigned(), SeqCst);
-        let _ = futex::wake(&PENDING, futex::Flags::PRIVATE, 1);
+        leave_note(number.cast_unsigned());
     } else if settings::get().log >= tracing::Level::WARN {
-        let line = b"gpuckpt: ignored a signal, since this process has not started CUDA\n";
-        let _ = rustix::io::write(rustix::stdio::stderr(), line);
+        let line = ["gpuckpt: ", TOO_EARLY, "\n"].map(|part| IoSlice::new(part.as_bytes()));
+        let _ = rustix::io::writev(rustix::stdio::stderr(), &line);
     }
 }
 
-/// Waits for a signal, and returns what it asks for.
-pub fn next_request() -> Request {
+/// Tells the signals' thread that the process may be ending. A signal handler can call this.
+pub fn announce_end(is_certain: bool) {
+    leave_note(if is_certain { ENDS } else { MAY_END });
+}
+
+fn leave_note(note: u32) {
+    let _ = PENDING.fetch_update(SeqCst, SeqCst, |old| Some(old & (MAY_END | ENDS) | note));
+    let _ = futex::wake(&PENDING, futex::Flags::PRIVATE, 1);
+}
+
+/// For a forked child, which has neither the signals' thread nor its work.
+pub fn forget_all() {
+    HEARD.store(false, SeqCst);
+    PENDING.store(0, SeqCst);
+}
+
+/// What the signals' thread acts on.
+pub enum Event {
+    Command(Request),
+    Ending { is_certain: bool },
+}
+
+/// Waits for a signal, or for a sign of an end.
+pub fn next_event() -> Event {
     let settings = settings::get();
     loop {
-        match PENDING.swap(0, SeqCst).cast_signed() {
+        match PENDING.swap(0, SeqCst) {
             0 => drop(futex::wait(&PENDING, futex::Flags::PRIVATE, 0, None)),
-            number if Some(Signal(number)) == settings.resume_signal => return Request::Resume,
+            note @ MAY_END.. => return Event::Ending { is_certain: note & ENDS != 0 },
+            number if Some(Signal(number.cast_signed())) == settings.resume_signal => {
+                return Event::Command(Request::RESUME);
+            }
             _ => {
-                return Request::Suspend {
+                return Event::Command(Request::Suspend {
                     keep_context: settings.keep_context,
                     timeout_ms: None,
                     ignore_rdma: false,
-                };
+                    force: false,
+                });
             }
         }
     }

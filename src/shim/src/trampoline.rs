@@ -27,6 +27,7 @@ pub struct Slot {
     gated: AtomicBool,
     /// The same as `real` for a gated function, once all the rest is set. Otherwise 0.
     short_way: AtomicUsize,
+    launches: AtomicBool,
     per_thread_stream: AtomicBool,
 }
 
@@ -88,6 +89,7 @@ impl Slot {
             hook: AtomicUsize::new(0),
             gated: AtomicBool::new(false),
             short_way: AtomicUsize::new(0),
+            launches: AtomicBool::new(false),
             per_thread_stream: AtomicBool::new(false),
         }
     }
@@ -130,6 +132,7 @@ pub fn bind(slot: usize, real: usize) {
     let slot = &SLOTS[slot];
     slot.hook.store(hook, Relaxed);
     slot.gated.store(gated, Relaxed);
+    slot.launches.store(hooks::launches(name), Relaxed);
     slot.per_thread_stream.store(base.is_some(), Relaxed);
     slot.real.store(real, Release);
     slot.short_way.store(if gated { real } else { 0 }, Release);
@@ -151,7 +154,10 @@ extern "C" fn before_call(slot: &'static Slot) -> Route {
     if !runtime::is_active() {
         return Route { target: real, entered: None };
     }
-    let entered = slot.gated.load(Relaxed).then(gate::enter);
+    let entered = match slot.gated.load(Relaxed).then(|| gate::enter(slot.launches.load(Relaxed))) {
+        Some(None) => return Route { target: deinitialized as *const () as usize, entered: None },
+        entered => entered.flatten(),
+    };
     let hook = slot.hook.load(Relaxed);
     let target = if hook != 0 && hooks::prepare(slot) { hook } else { real };
     Route { target, entered }
@@ -169,6 +175,10 @@ fn resolve(slot: &Slot) -> usize {
 
 extern "C" fn no_driver() -> CuResult {
     Err(Code::NO_DEVICE)
+}
+
+extern "C" fn deinitialized() -> CuResult {
+    Err(Code::DEINITIALIZED)
 }
 
 extern "C" fn not_in_this_driver() -> CuResult {

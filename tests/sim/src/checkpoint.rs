@@ -1,10 +1,10 @@
 //! The checkpoint API. As in the real driver, a thread in the target does the work.
 
 use crate::{
-    Out, code, context, ensure, put,
+    Host, Out, cards, code, context, ensure, put,
     world::{DEVICES, world},
 };
-use gpuckpt_cuda::{Code, CuResult, Device, ProcessState};
+use gpuckpt_cuda::{Code, CuResult, Device, GpuPair, ProcessState, RestoreArgs, Uuid};
 use memmap2::{MmapMut, MmapOptions};
 use parking_lot::{Condvar, Mutex};
 use std::{
@@ -70,13 +70,18 @@ pub fn start() {
 
 fn answer(mut stream: UnixStream) -> io::Result<()> {
     THREAD.store(rustix::thread::gettid().as_raw_nonzero().get(), SeqCst);
-    let mut action = [0];
-    stream.read_exact(&mut action)?;
-    let error = act(action[0]).err().map_or(0, |code| code.0.get());
+    let mut head = [0; 2];
+    stream.read_exact(&mut head)?;
+    let mut pairs = vec![[Uuid::default(); 2]; head[1].into()];
+    pairs.as_flattened_mut().iter_mut().try_for_each(|uuid| stream.read_exact(&mut uuid.0))?;
+    let error = act(head[0], &pairs).err().map_or(0, |code| code.0.get());
+    if matches!(head[0], CHECKPOINT | RESTORE) {
+        cards::publish();
+    }
     stream.write_all([error, STATE.lock().0].map(u32::to_le_bytes).as_flattened())
 }
 
-fn act(action: u8) -> CuResult {
+fn act(action: u8, pairs: &[GpuPair]) -> CuResult {
     let (from, to) = match action {
         LOCK => (ProcessState::RUNNING, ProcessState::LOCKED),
         CHECKPOINT => (ProcessState::LOCKED, ProcessState::CHECKPOINTED),
@@ -85,6 +90,7 @@ fn act(action: u8) -> CuResult {
         _ => return Ok(()),
     };
     ensure(*STATE.lock() == from, Code::ILLEGAL_STATE)?;
+    ensure(pairs.is_empty() || cards::remap(pairs).is_some(), Code::INVALID_VALUE)?;
     *STATE.lock() = to;
     CHANGED.notify_all();
     if action == LOCK {
@@ -101,25 +107,34 @@ fn act(action: u8) -> CuResult {
         image.iter_mut().step_by(PAGE).for_each(|byte| *byte = 1);
         *IMAGE.lock() = Some(image);
     } else if action == RESTORE {
-        let image = IMAGE.lock().take();
-        ensure(
-            image.is_some_and(|image| image.iter().step_by(PAGE).all(|&byte| byte == 1)),
-            Code::UNKNOWN,
-        )?;
-        // As the real driver is reported to.
-        ensure(
-            !world().mappings.values().any(|mapping| mapping.physical.imported),
-            Code::INVALID_VALUE,
-        )?;
+        // As the real driver is reported to, it fails for good.
+        restore().inspect_err(|_| *STATE.lock() = ProcessState::FAILED)?;
     }
     Ok(())
 }
 
+fn restore() -> CuResult {
+    let image = IMAGE.lock().take();
+    let is_intact = image.is_some_and(|image| image.iter().step_by(PAGE).all(|&byte| byte == 1));
+    let mut world = world();
+    let mapped = world.mappings.values().map(|mapping| &mapping.physical);
+    let imports =
+        mapped.chain(world.handles.values().map(|(physical, _)| physical)).any(|p| p.imported);
+    let fits = (0..DEVICES).map(Device).all(|d| world.used(d) <= cards::room(cards::card_of(d)));
+    ensure(is_intact, Code::UNKNOWN)?;
+    ensure(!imports, Code::INVALID_VALUE).and(ensure(fits, Code::OUT_OF_MEMORY))
+}
+
 fn ask(pid: u32, action: u8) -> Result<ProcessState, Code> {
+    ask_with(pid, action, &[])
+}
+
+fn ask_with(pid: u32, action: u8, pairs: &[GpuPair]) -> Result<ProcessState, Code> {
     ensure(Path::new(&format!("/proc/{pid}")).exists(), Code::OPERATING_SYSTEM)?;
     let exchange = || {
         let (mut stream, mut reply) = (UnixStream::connect_addr(&address(pid)?)?, [[0; 4]; 2]);
-        stream.write_all(&[action])?;
+        stream.write_all(&[action, pairs.len() as u8])?;
+        pairs.as_flattened().iter().try_for_each(|uuid| stream.write_all(&uuid.0))?;
         stream.read_exact(reply.as_flattened_mut()).map(|()| reply.map(u32::from_le_bytes))
     };
     match exchange().or(Err(Code::NOT_INITIALIZED))? {
@@ -147,8 +162,9 @@ api! {
         ask(pid, CHECKPOINT).map(drop)
     }
 
-    fn cuCheckpointProcessRestore(pid: u32, _args: usize) {
-        ask(pid, RESTORE).map(drop)
+    fn cuCheckpointProcessRestore(pid: u32, args: Option<&RestoreArgs>) {
+        let pairs = args.filter(|args| args.count > 0).map(|args| Host(args.pairs).slice(args.count as usize));
+        ask_with(pid, RESTORE, pairs.unwrap_or_default()).map(drop)
     }
 
     fn cuCheckpointProcessUnlock(pid: u32, _args: usize) {

@@ -1,13 +1,13 @@
 //! Devices and contexts.
 
 use crate::{
-    Host, Out, ensure,
+    Host, Out, cards, ensure,
     memory::Owner,
     put,
     queue::Marker,
     world::{CAPACITY, CONTEXT_STACK, ContextState, DEVICES, check_device, current_handle, world},
 };
-use gpuckpt_cuda::{Code, Context, CuResult, Device};
+use gpuckpt_cuda::{Code, Context, CuResult, Device, Uuid};
 
 fn primary(device: Device) -> Result<Context, Code> {
     check_device(device).map(|()| Context(0x100 + device.0 as usize))
@@ -55,17 +55,23 @@ api! {
     }
 
     fn cuDeviceGetName(name: Host, len: i32, device: Device) {
-        check_device(device).and_then(|()| write_text(name, len, "Simulated GPU"))
+        check_device(device).and_then(|()| name.write_text(len, "Simulated GPU"))
     }
 
     fn cuDeviceGetPCIBusId(id: Host, len: i32, device: Device) {
-        check_device(device).and_then(|()| write_text(id, len, &format!("FFFF:{:02X}:00.0", device.0)))
+        check_device(device).and_then(|()| id.write_text(len, &format!("FFFF:{:02X}:00.0", device.0)))
+    }
+
+    fn cuDeviceGetUuid_v2(uuid: Out<Uuid>, device: Device) {
+        check_device(device).and_then(|()| put(uuid, cards::uuid(cards::card_of(device))))
     }
 
     fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: Device) {
         check_device(device)?;
         put(value, match attribute {
             14 => 512,
+            16 => 16,
+            39 => 2048,
             102 | 103 | 110 | 116 => 1,
             _ => 0,
         })
@@ -178,10 +184,4 @@ fn with_current<T>(work: impl FnOnce(&mut ContextState) -> T) -> Result<T, Code>
     let mut world = world();
     let (context, _) = world.current()?;
     world.contexts.get_mut(&context).map(work).ok_or(Code::INVALID_CONTEXT)
-}
-
-fn write_text(to: Host, len: i32, text: &str) -> CuResult {
-    ensure(len as usize > text.len(), Code::INVALID_VALUE)?;
-    to.slice_mut(text.len() + 1).copy_from_slice(format!("{text}\0").as_bytes());
-    Ok(())
 }

@@ -31,6 +31,19 @@ const KERNELS: &[(&str, Kernel)] = &[
         std::thread::sleep(Duration::from_nanos(nanoseconds));
         Ok(())
     }),
+    // A collective of two ranks, each with a word. It exists only here.
+    ("meet", |device, [words, rank, step, _]| {
+        each_word(device, words + 8 * rank, 1, WRITE, |_, _| step)?;
+        let mut theirs = 0;
+        while theirs < step {
+            std::thread::sleep(Duration::from_micros(100));
+            each_word(device, words + 8 * (1 - rank), 1, READ, |_, word| {
+                theirs = word;
+                word
+            })?;
+        }
+        Ok(())
+    }),
 ];
 
 /// SplitMix64's output function.
@@ -51,7 +64,10 @@ fn each_word(
     let pieces = world().resolve(span, device, access).ok_or(Code::ILLEGAL_ADDRESS)?;
     pieces.each(|offset, piece| {
         for (index, word) in (offset as u64 / 8..).zip(piece.as_chunks_mut().0) {
-            *word = new(index, u64::from_le_bytes(*word)).to_le_bytes();
+            let value = new(index, u64::from_le_bytes(*word));
+            if access == WRITE {
+                *word = value.to_le_bytes();
+            }
         }
     });
     Ok(())

@@ -2,6 +2,7 @@
 //!
 //! It has two devices. Their memory holds real bytes and comes poisoned, streams run on threads of
 //! their own, and a touch of an unmapped range faults the context. `faults` makes any call fail.
+//! The same file serves as `libnvidia-ml.so.1`.
 
 /// Exports driver functions, and lists them in the module's `TABLE` for `cuGetProcAddress`.
 macro_rules! api {
@@ -15,12 +16,14 @@ macro_rules! api {
             extern "C" fn $name($($arg: $ty),*) -> gpuckpt_cuda::CuResult {
                 crate::faults::intercept(stringify!($name))?;
                 crate::checkpoint::admit(stringify!($name))?;
+                let _published = crate::Publishes(stringify!($name));
                 $body
             }
         )*
     };
 }
 
+mod cards;
 mod checkpoint;
 mod context;
 mod copy;
@@ -41,6 +44,18 @@ use std::{
     ffi::{CStr, c_char},
     num::NonZeroU32,
 };
+
+/// After a call of that name, tells other processes what this one uses, if that may have changed.
+struct Publishes(&'static str);
+
+impl Drop for Publishes {
+    fn drop(&mut self) {
+        let changes = ["Alloc_", "Create", "Free", "Release", "Unmap", "CtxRetain", "SetLimit"];
+        if changes.iter().any(|part| self.0.contains(part)) && !self.0.contains("Event") {
+            cards::publish();
+        }
+    }
+}
 
 /// An output parameter.
 type Out<'a, T> = Option<&'a mut T>;
@@ -85,6 +100,12 @@ impl Host {
     fn slice_mut<'a, T>(self, len: usize) -> &'a mut [T] {
         // SAFETY: as above, and they leave an output alone until then.
         unsafe { std::slice::from_raw_parts_mut(self.0 as *mut T, len) }
+    }
+
+    fn write_text(self, len: i32, text: &str) -> CuResult {
+        ensure(len as usize > text.len(), Code::INVALID_VALUE)?;
+        self.slice_mut(text.len() + 1).copy_from_slice(format!("{text}\0").as_bytes());
+        Ok(())
     }
 
     fn read<T: Copy>(self) -> T {

@@ -118,10 +118,7 @@ impl World {
     }
 
     pub fn create(&mut self, size: usize, prop: AllocationProp) -> Result<Arc<Physical>, Code> {
-        ensure(
-            size <= CAPACITY.saturating_sub(self.used(Device(prop.location.id))),
-            Code::OUT_OF_MEMORY,
-        )?;
+        ensure(size <= self.free(Device(prop.location.id)), Code::OUT_OF_MEMORY)?;
         let mut bytes = MmapMut::map_anon(size).or(Err(Code::OUT_OF_MEMORY))?;
         bytes.fill(POISON);
         let physical = Arc::new(Physical {
@@ -246,6 +243,6 @@ api! {
     fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) {
         let mut world = world();
         let (_, device) = world.current()?;
-        put(free, CAPACITY.saturating_sub(world.used(device))).and(put(total, CAPACITY))
+        put(free, world.free(device)).and(put(total, CAPACITY))
     }
 }

@@ -6,7 +6,7 @@ use crate::{
     put,
     world::world,
 };
-use gpuckpt_cuda::{Address, AllocationProp, Code, Context, CuResult, Device, MemHandle};
+use gpuckpt_cuda::{Address, AllocationProp, Code, Context, CuResult, Device, Event, MemHandle};
 use memmap2::MmapMut;
 use parking_lot::Mutex;
 use std::{
@@ -86,7 +86,9 @@ api! {
     fn cuMemExportToShareableHandle(descriptor: Out<i32>, handle: MemHandle, kind: u32, _flags: u64) {
         let physical = world().physical(handle)?;
         ensure(physical.prop.handle_types & kind != 0, Code::INVALID_VALUE)?;
-        put(descriptor, physical.share().try_clone().unwrap().into_raw_fd())
+        // As in the real driver, each export is an open file of its own.
+        let file = File::open(format!("/proc/self/fd/{}", physical.share().as_raw_fd()));
+        put(descriptor, file.unwrap().into_raw_fd())
     }
 
     fn cuMemImportFromShareableHandle(handle: Out<MemHandle>, descriptor: u64, _kind: u32) {
@@ -117,6 +119,17 @@ api! {
     /// The rest only hand out something that stands for the real thing.
     fn cuMemGetHandleForAddressRange(descriptor: Out<i32>, address: Address, _len: usize, _kind: u32, _flags: u64) {
         world().visible_at(address).ok_or(Code::INVALID_VALUE).and_then(|_| put(descriptor, -1))
+    }
+
+    fn cuIpcGetEventHandle(handle: Out<IpcHandle>, _event: Event) {
+        put(handle, IpcHandle([IPC_MAGIC; 8]))
+    }
+
+    fn cuIpcOpenEventHandle(event: Out<Event>, _handle: IpcHandle) {
+        let mut world = world();
+        let handle = Event(world.new_id());
+        world.events.insert(handle, None);
+        put(event, handle)
     }
 
     fn cuMulticastCreate(handle: Out<MemHandle>, _prop: usize) {

@@ -1,7 +1,7 @@
 //! All of the driver's objects, behind one lock that is never held across a wait.
 
 use crate::{
-    ensure,
+    cards, ensure,
     memory::{Mapping, Physical},
     pool::PoolState,
     queue::{Marker, Queue, Work},
@@ -117,6 +117,10 @@ impl World {
             + contexts
                 .map(|state| CONTEXT_BYTES + CONTEXT_BYTES * state.stack_size / 1024)
                 .sum::<usize>()
+    }
+
+    pub fn free(&mut self, device: Device) -> usize {
+        cards::room(cards::card_of(device)).saturating_sub(self.used(device))
     }
 
     /// Marks the work that is queued so far in `context`.

@@ -24,6 +24,7 @@ pub fn exec(words: &[OsString]) -> String {
             command.env(name, signal);
         }
     }
+    command.env("GPUCKPT_LAUNCHER", std::process::id().to_string());
     // The program may be a script that sets up the driver's path, so it is started anyway.
     if !has_driver() {
         eprintln!("gpuckpt: {NO_DRIVER}");

@@ -1,78 +1,25 @@
 //! The `gpuckpt` command.
 
+mod arguments;
 mod launch;
 mod nvml;
 mod progress;
 mod render;
 
-use clap::{Parser, Subcommand};
-use gpuckpt_control::{Absence, Client, ClientError, Failure, NO_DRIVER, Request, units};
+use arguments::{Arguments, Command, Targets};
+use clap::Parser;
+use gpuckpt_control::{Absence, Client, ClientError, Failure, NO_DRIVER, Request, Status, units};
+use gpuckpt_group::{Choice, RUNTIME_DIR};
 use serde_json::{Value, json};
-use std::{ffi::OsString, io::Write, process::ExitCode, time::Duration};
+use std::{
+    io::Write,
+    path::PathBuf,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
 
-const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed with the process unharmed, 2 wrong usage, \
-    3 the process was harmed.";
-
-/// Takes a CUDA process off its GPU, and brings it back.
-#[derive(Parser)]
-#[command(name = "gpuckpt", version, after_help = EXIT_CODES)]
-struct Arguments {
-    /// Print one JSON value instead of text
-    #[arg(long, global = true)]
-    json: bool,
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Start a program with libgpuckpt.so preloaded
-    Run {
-        /// The program and its arguments
-        #[arg(required = true, trailing_var_arg = true)]
-        command: Vec<OsString>,
-    },
-    /// Move a process's GPU memory to the host, and free the GPU
-    Suspend {
-        #[arg(value_parser = pid)]
-        pid: u32,
-        /// Free the memory but keep the CUDA context: quicker, and works before driver 570
-        #[arg(long)]
-        keep_context: bool,
-        /// How long to wait for the GPU's work to end, such as 10s [default: GPUCKPT_TIMEOUT]
-        #[arg(long, value_parser = timeout)]
-        timeout: Option<Duration>,
-        /// Go ahead although an RDMA device is open: safe only if no GPU memory is registered with it
-        #[arg(long)]
-        ignore_rdma: bool,
-    },
-    /// Bring a suspended process back
-    Resume {
-        #[arg(value_parser = pid)]
-        pid: u32,
-    },
-    /// Show a process's state and its last cycle
-    Status {
-        #[arg(value_parser = pid)]
-        pid: u32,
-    },
-    /// Show a process's allocations, and what the host uploaded to them
-    Inspect {
-        #[arg(value_parser = pid)]
-        pid: u32,
-    },
-    /// Show the processes that can be suspended
-    List,
-}
-
-fn pid(text: &str) -> Result<u32, &'static str> {
-    let pid = units::clean(text).parse().ok().filter(|pid| (1..=i32::MAX as u32).contains(pid));
-    pid.ok_or("expected a process id; `gpuckpt list` shows them")
-}
-
-fn timeout(text: &str) -> Result<Duration, String> {
-    units::duration(text).map_err(|expected| format!("expected {expected}"))
-}
+/// How often `resume --wait` looks for room.
+const RETRY: Duration = Duration::from_millis(200);
 
 /// A result, in both forms.
 struct Output {
@@ -90,7 +37,7 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(failure) => {
-            eprintln!("gpuckpt: {failure}");
+            eprintln!("gpuckpt: {}", units::plain(&failure.to_string()));
             if json {
                 print(&json!({ "error": failure }));
             }
@@ -102,17 +49,26 @@ fn main() -> ExitCode {
 fn execute(command: Command) -> Result<Output, Failure> {
     match command {
         Command::Run { command } => Err(Failure::refusal(launch::exec(&command))),
-        Command::Suspend { pid, keep_context, timeout, ignore_rdma } => {
-            let timeout_ms = timeout.map(|timeout| timeout.as_millis() as u64);
-            change(pid, Request::Suspend { keep_context, timeout_ms, ignore_rdma })
+        Command::Suspend { targets, keep_context, timeout, ignore_rdma, force } => {
+            let timeout_ms = milliseconds(timeout);
+            change(
+                &targets,
+                &Request::Suspend { keep_context, timeout_ms, ignore_rdma, force },
+                None,
+            )
         }
-        Command::Resume { pid } => change(pid, Request::Resume),
-        Command::Status { pid } => {
-            let status = ask(pid, Client::status)?;
-            Ok(Output { text: render::status(&status), json: json!(status) })
+        Command::Resume { targets, wait, device_map, timeout, force } => {
+            let device_map = device_map.into_iter().flat_map(|pairs| pairs.0).collect();
+            let timeout_ms = milliseconds(timeout);
+            change(&targets, &Request::Resume { timeout_ms, force, device_map }, wait)
+        }
+        Command::Status { targets } => {
+            let statuses = choose(&targets)?;
+            let text = statuses.iter().map(render::status).collect::<Vec<_>>().join("\n\n");
+            Ok(Output { text, json: one_or_all(&targets, &statuses) })
         }
         Command::Inspect { pid } => {
-            let inspection = ask(pid, Client::inspect)?;
+            let inspection = Client::new(pid).inspect().map_err(|error| failure(pid, error))?;
             let usage = nvml::usage(&inspection);
             let mut json = json!(inspection);
             json["gpu_bytes"] = json!(usage.map(|usage| usage.total));
@@ -123,10 +79,53 @@ fn execute(command: Command) -> Result<Output, Failure> {
     }
 }
 
-fn change(pid: u32, request: Request) -> Result<Output, Failure> {
-    let (before, after) =
-        ask(pid, |client| Ok((client.status()?, progress::command(client, request)?)))?;
-    Ok(Output { text: render::change(&before, &after), json: json!(after) })
+fn milliseconds(time: Option<Duration>) -> Option<u64> {
+    time.map(|time| time.as_millis() as u64)
+}
+
+fn choose(targets: &Targets) -> Result<Vec<Status>, Failure> {
+    let choice = if targets.tree { Choice::Trees } else { Choice::Listed };
+    gpuckpt_group::choose(&targets.pids, choice).map_err(|(pid, error)| failure(pid, error))
+}
+
+/// The form follows the command line, and not how many processes turn out to use CUDA.
+fn one_or_all(targets: &Targets, statuses: &[Status]) -> Value {
+    if targets.tree || targets.pids.len() > 1 { json!(statuses) } else { json!(statuses.first()) }
+}
+
+/// Carries out `request`. For as long as `wait`, it tries again while there is no room.
+fn change(targets: &Targets, request: &Request, wait: Option<Duration>) -> Result<Output, Failure> {
+    let (before, runtime_dir) = (choose(targets)?, runtime_dir());
+    let pids: Vec<_> = before.iter().map(|status| status.pid).collect();
+    let deadline = Instant::now() + wait.unwrap_or_default();
+    let may_pass = |failure: &Failure| {
+        !failure.harmed
+            && failure.cuda_error == Some(Failure::OUT_OF_MEMORY)
+            && Instant::now() < deadline
+    };
+    let after = progress::show(&pids, || {
+        loop {
+            match gpuckpt_group::carry_out(request, &pids, None, nvml::survey, &runtime_dir) {
+                Err(failure) if may_pass(&failure) => std::thread::sleep(RETRY),
+                result => break result,
+            }
+        }
+    })?;
+    let lines: Vec<_> =
+        before.iter().zip(&after).map(|(before, after)| render::change(before, after)).collect();
+    Ok(Output { text: lines.join("\n"), json: one_or_all(targets, &after) })
+}
+
+fn runtime_dir() -> PathBuf {
+    let value = std::env::var("GPUCKPT_RUNTIME_DIR").unwrap_or_default();
+    units::folder(&value).unwrap_or_else(|expected| {
+        if !units::unquote(&value).is_empty() {
+            eprintln!(
+                "gpuckpt: GPUCKPT_RUNTIME_DIR={value:?} is not {expected}; using the default"
+            );
+        }
+        RUNTIME_DIR.into()
+    })
 }
 
 fn list() -> Result<Output, Failure> {
@@ -148,16 +147,12 @@ fn list() -> Result<Output, Failure> {
     Ok(Output { text: render::list(&rows), json: rows.iter().map(entry).collect() })
 }
 
-fn ask<T>(pid: u32, request: impl FnOnce(&Client) -> Result<T, ClientError>) -> Result<T, Failure> {
-    request(&Client::new(pid)).map_err(|error| {
-        let failure = match error {
-            ClientError::Failed(failure) => failure,
-            ClientError::Absent(Absence::NoCuda) if !launch::has_driver() => {
-                Failure::refusal(NO_DRIVER)
-            }
-            ClientError::Ended => Failure { harmed: true, ..Failure::refusal(error.to_string()) },
-            error => Failure::refusal(error.to_string()),
-        };
-        Failure { message: format!("process {pid}: {failure}"), ..failure }
-    })
+fn failure(pid: u32, error: ClientError) -> Failure {
+    match error {
+        ClientError::Absent(Absence::NoCuda) if !launch::has_driver() => {
+            Failure::refusal(NO_DRIVER)
+        }
+        error => error.into(),
+    }
+    .of(pid)
 }

@@ -1,7 +1,31 @@
-//! Asks NVML for a process's total, to account for the memory that no hook sees.
+//! Asks NVML for the room on the GPUs, and for a process's total, which has memory that no hook sees.
 
 use gpuckpt_control::{Inspection, State};
-use nvml_wrapper::{Nvml, enums::device::UsedGpuMemory};
+use gpuckpt_group::Gpu;
+use nvml_wrapper::{Device, Nvml, enums::device::UsedGpuMemory, error::NvmlError};
+
+fn open() -> Result<Nvml, NvmlError> {
+    Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init()
+}
+
+/// A [`gpuckpt_group::Survey`].
+pub fn survey(uuids: &[String]) -> Result<Vec<Gpu>, String> {
+    let describe = |device: Result<Device, NvmlError>| {
+        let device = device?;
+        let free = device.memory_info()?.free;
+        Ok(Gpu { index: device.index()?, uuid: device.uuid()?, name: device.name()?, free })
+    };
+    let gpus = open().and_then(|nvml| match uuids {
+        [] => {
+            (0..nvml.device_count()?).map(|index| describe(nvml.device_by_index(index))).collect()
+        }
+        _ => uuids.iter().map(|uuid| describe(nvml.device_by_uuid(&**uuid))).collect(),
+    });
+    gpus.map_err(|error| match error {
+        NvmlError::LibloadingError(_) => "NVML (libnvidia-ml.so.1) was not found".into(),
+        error => format!("NVML failed: {error}"),
+    })
+}
 
 /// A process's memory on all GPUs.
 #[derive(Clone, Copy)]
@@ -14,7 +38,7 @@ pub struct Usage {
 /// `None` unless the process is running and NVML knows it by this pid.
 pub fn usage(inspection: &Inspection) -> Option<Usage> {
     (inspection.status.state == State::Running).then_some(())?;
-    let nvml = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().ok()?;
+    let nvml = open().ok()?;
     let devices =
         (0..nvml.device_count().ok()?).filter_map(|index| nvml.device_by_index(index).ok());
     let total = devices

@@ -1,25 +1,36 @@
 //! The progress bar, which shows only on a terminal.
 
-use gpuckpt_control::{Client, ClientError, Request, Status};
+use gpuckpt_control::{Client, Status};
 use indicatif::{ProgressBar, ProgressStyle};
+use std::{
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
 
 const TEMPLATE: &str = "{msg:18} {wide_bar} {binary_bytes}/{binary_total_bytes}";
+const TICK: Duration = Duration::from_millis(100);
 
-/// Has the process carry out `request`, and shows how far it has come.
-pub fn command(client: &Client, request: Request) -> Result<Status, ClientError> {
+/// Runs `work`, and shows how far the processes `pids` have come.
+pub fn show<T>(pids: &[u32], work: impl FnOnce() -> T) -> T {
     let style =
         ProgressStyle::with_template(TEMPLATE).unwrap_or_else(|_| ProgressStyle::default_bar());
-    let bar = ProgressBar::new(0).with_style(style);
-    let result = client.command(request, || {
-        if !bar.is_hidden()
-            && let Ok(Status { phase: Some(phase), tracked_bytes, copied_bytes, .. }) =
-                client.status()
-        {
-            bar.set_length(tracked_bytes);
-            bar.set_position(copied_bytes);
-            bar.set_message(phase);
-        }
-    });
-    bar.finish_and_clear();
-    result
+    let bar = &ProgressBar::new(0).with_style(style);
+    let (working, ended) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            while !bar.is_hidden() && ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+                let all: Vec<Status> =
+                    pids.iter().flat_map(|&pid| Client::new(pid).status()).collect();
+                if let Some(phase) = all.iter().find_map(|status| status.phase.clone()) {
+                    bar.set_length(all.iter().map(|status| status.tracked_bytes).sum());
+                    bar.set_position(all.iter().map(|status| status.copied_bytes).sum());
+                    bar.set_message(phase);
+                }
+            }
+            bar.finish_and_clear();
+        });
+        let _working = working;
+        work()
+    })
 }

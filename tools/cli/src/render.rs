@@ -1,7 +1,7 @@
 //! Results as text for people.
 
 use crate::nvml::Usage;
-use gpuckpt_control::{Allocation, Inspection, State, Status, Timing, Trigger};
+use gpuckpt_control::{Allocation, Inspection, State, Status, Timing, Trigger, units::plain};
 use indicatif::HumanBytes;
 use std::fmt::Display;
 
@@ -28,6 +28,7 @@ pub fn status(status: &Status) -> String {
         ("host image", HumanBytes(status.image_bytes).to_string()),
         ("suspend signal", trigger(&status.suspend_signal)),
         ("resume signal", trigger(&status.resume_signal)),
+        ("cuda-checkpoint", if status.stock_safe { "safe" } else { "not safe now" }.into()),
         ("cycles", status.cycles.to_string()),
     ];
     rows.extend(status.last_suspend.as_ref().map(|last| ("last suspend", phases(last))));
@@ -124,11 +125,4 @@ fn uploads(allocation: &Allocation) -> String {
         [only] => format!("{bytes} at offset {:#x}", only.offset),
         all => format!("{bytes} in {} ranges", all.len()),
     }
-}
-
-/// Text from elsewhere, made harmless to a terminal.
-fn plain(text: &str) -> String {
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() })
-        .collect()
 }

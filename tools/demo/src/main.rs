@@ -26,7 +26,12 @@ fn demo(simulated_driver: &str) -> Result<()> {
     let has_gpu = Driver::load().is_ok_and(|driver| driver.cuInit(0).is_ok());
     let keep_context = has_gpu && !Driver::load()?.can_checkpoint();
 
-    let mut start = Command::new(&gpuckpt);
+    let command = || {
+        let mut command = Command::new(&gpuckpt);
+        command.envs((!has_gpu).then_some(("LD_LIBRARY_PATH", simulated_driver)));
+        command
+    };
+    let mut start = command();
     start.args(["run", "--"]).arg(this).args(["--program", if has_gpu { "1024" } else { "128" }]);
     if has_gpu {
         println!("Running on the GPU.");
@@ -34,7 +39,6 @@ fn demo(simulated_driver: &str) -> Result<()> {
         println!(
             "No GPU found: running on the simulated driver. Its times say nothing about speed."
         );
-        start.env("LD_LIBRARY_PATH", simulated_driver);
     }
     let mut program = start.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let mut said = BufReader::new(program.stdout.take().context("no pipe")?).lines();
@@ -44,10 +48,7 @@ fn demo(simulated_driver: &str) -> Result<()> {
     let suspend = if keep_context { &["suspend", "--keep-context"][..] } else { &["suspend"] };
     let commands = [suspend, &["status"], &["resume"]].into_iter().try_for_each(|words| {
         println!("\n$ gpuckpt {} {pid}", words.join(" "));
-        ensure!(
-            Command::new(&gpuckpt).args(words).arg(&pid).status()?.success(),
-            "the command failed"
-        );
+        ensure!(command().args(words).arg(&pid).status()?.success(), "the command failed");
         Ok(())
     });
     if commands.is_err() {

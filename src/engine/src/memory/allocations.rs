@@ -1,6 +1,8 @@
 //! `cuMemAlloc` and `cuMemFree`.
 
-use super::{LeftToDriver, Memory, Reason, ipc::Sharing};
+use super::{
+    LeftToDriver, Memory, Reason, Shareable, inventory::Standing, ipc::Sharing, loans::Loans,
+};
 use crate::block::{Block, unmap_for_good, with_reservation};
 use gpuckpt_cuda::{
     Address, AllocationProp, Code, Context, CuResult, Device, DeviceAttribute,
@@ -27,6 +29,10 @@ pub(super) struct Allocation {
 impl Allocation {
     pub fn device(&self) -> Device {
         Device(self.prop.location.id)
+    }
+
+    pub fn standing(&self, loans: &Loans) -> Standing {
+        Standing::of(self.id, self.sharing.pinned, self.sharing.borrowed(), loans)
     }
 }
 
@@ -174,16 +180,29 @@ impl Memory {
     /// Releases an allocation that is out of the table and not in use.
     pub(super) fn discard(&self, allocation: Allocation) -> CuResult {
         self.uploads.forget(allocation.span);
-        Ok(unmap_for_good(self.driver, allocation.span)?)
+        let kept = self.keep_for_borrowers(&allocation);
+        Ok(unmap_for_good(self.driver, allocation.span).and(kept)?)
     }
 
     pub(super) fn allocation_blocks(&self) -> Vec<Block> {
         let (peers, allocations) = (self.peers.read(), self.allocations.read());
-        let movable =
-            allocations.ours.values().filter(|allocation| allocation.sharing.reason().is_none());
+        let movable = allocations
+            .ours
+            .values()
+            .filter(|allocation| allocation.standing(&self.loans) == Standing::Moves);
         movable
             .map(|a| Block::mapped_once(a.prop, peers.view(a.span, a.context, a.device())))
             .collect()
+    }
+
+    /// With a block for each that can be unmapped and mapped again.
+    pub(super) fn borrowed_allocations(&self) -> Vec<(Shareable, Option<Block>)> {
+        let (peers, allocations) = (self.peers.read(), self.allocations.read());
+        let borrowed = |a: &Allocation| {
+            let block = || Block::mapped_once(a.prop, peers.view(a.span, a.context, a.device()));
+            Some((a.sharing.borrowed()?, a.sharing.pinned.is_none().then(block)))
+        };
+        allocations.ours.values().filter_map(borrowed).collect()
     }
 
     pub(super) fn note_drivers(

@@ -62,7 +62,7 @@ impl Contexts {
 
     /// Runs `begin`. The gate cannot close from before it starts until the capture has ended.
     pub fn begin_capture(&self, stream: Stream, begin: impl FnOnce() -> CuResult) -> CuResult {
-        let section = self.sync_lock.section();
+        let section = self.sync_lock.section()?;
         begin()?;
         let context = self.driver.current().ok().map(|(context, _)| context);
         self.captures.lock().insert(stream.into(), (context, section));

@@ -1,115 +1,10 @@
-//! The application's own virtual memory.
-//!
-//! Memory that is made again gets a new handle from the driver, so the application gets a virtual
-//! one. The table holds one reference of the driver's for as long as the application has a
-//! reference or a mapping. Imported and multicast handles keep their values and their references.
+//! The calls of the application's own virtual memory management.
 
-use super::{Inventory, Kind, Memory, Reason, Tracked};
-use crate::block::{Block, HandleCell, View};
-use gpuckpt_cuda::{Access, Address, AllocationProp, Code, CuResult, Location, MemHandle, Span};
-use parking_lot::Mutex;
-use rangemap::RangeMap;
-use std::{collections::BTreeMap, sync::Arc};
-
-/// The driver's handles are user-space addresses, which never have this bit.
-const VIRTUAL: u64 = 1 << 63;
-
-struct Entry {
-    /// The driver's handle, behind a virtual one.
-    real: Option<HandleCell>,
-    prop: AllocationProp,
-    size: usize,
-    references: usize,
-    mappings: usize,
-    stays: Option<Reason>,
-}
-
-#[derive(Clone, Copy)]
-struct Mapping {
-    span: Span,
-    offset: usize,
-    handle: MemHandle,
-}
-
-#[derive(Default)]
-pub(super) struct Handles {
-    entries: BTreeMap<MemHandle, Entry>,
-    mappings: BTreeMap<Address, Mapping>,
-    /// The flags that each place has, where they are not zero.
-    access: BTreeMap<Location, RangeMap<Address, u32>>,
-}
-
-impl Handles {
-    fn real(&self, handle: MemHandle) -> Result<MemHandle, Code> {
-        if handle.0 & VIRTUAL == 0 {
-            return Ok(handle);
-        }
-        let cell = self.entries.get(&handle).and_then(|entry| entry.real.as_ref());
-        cell.and_then(|cell| *cell.lock()).ok_or(Code::INVALID_VALUE)
-    }
-
-    fn overlapping(&self, span: Span) -> impl Iterator<Item = &Mapping> {
-        let before_end = self.mappings.range(..span.end()).rev().map(|(_, mapping)| mapping);
-        before_end.take_while(move |mapping| mapping.span.end() > span.address)
-    }
-
-    fn pin(&mut self, handle: MemHandle, reason: Reason) {
-        self.entries.entry(handle).and_modify(|entry| entry.stays = entry.stays.max(Some(reason)));
-    }
-
-    /// Drops an entry that nothing holds, and returns the driver's reference to release.
-    fn collect(&mut self, handle: MemHandle) -> Option<MemHandle> {
-        self.entries.get(&handle).filter(|entry| entry.references + entry.mappings == 0)?;
-        *self.entries.remove(&handle)?.real?.lock()
-    }
-
-    fn views(&self) -> BTreeMap<MemHandle, Vec<View>> {
-        let mut views: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for &Mapping { span, offset, handle } in self.mappings.values() {
-            let access = self.access.iter().flat_map(|(&location, ranges)| {
-                ranges.overlapping(span.range()).map(move |(range, &flags)| {
-                    let part = range.start.max(span.address)..range.end.min(span.end());
-                    (part.into(), Access { location, flags })
-                })
-            });
-            views.entry(handle).or_default().push(View { span, offset, access: access.collect() });
-        }
-        views
-    }
-
-    pub fn blocks(&self) -> Vec<Block> {
-        let mut views = self.views();
-        let block = |(handle, entry): (&MemHandle, &Entry)| {
-            let cell = entry
-                .real
-                .clone()
-                .filter(|_| entry.stays.is_none() && entry.prop.location.device().is_some())?;
-            Some(Block::behind(
-                cell,
-                entry.prop,
-                entry.size,
-                views.remove(handle).unwrap_or_default(),
-            ))
-        };
-        self.entries.iter().filter_map(block).collect()
-    }
-
-    pub fn take_stock(&self, inventory: &mut Inventory) {
-        let first: BTreeMap<_, _> =
-            self.mappings.values().rev().map(|m| (m.handle, m.span)).collect();
-        for (handle, entry) in &self.entries {
-            let span = first.get(handle).copied().unwrap_or((0..0).into());
-            // Host memory is no device memory, but its sharing stands in a checkpoint's way too.
-            let (device, size) = match entry.prop.location.device() {
-                Some(device) => (device, entry.size.max(span.len)),
-                None if entry.stays >= Some(Reason::Exported) => (Default::default(), 0),
-                None => continue,
-            };
-            inventory
-                .add(Tracked { kind: Kind::Handle, span, size, mapped: size, device }, entry.stays);
-        }
-    }
-}
+use super::{
+    Memory, Reason,
+    handle_table::{Entry, Mapping, virtual_handle},
+};
+use gpuckpt_cuda::{Access, Address, AllocationProp, Code, CuResult, MemHandle, Span};
 
 impl Memory {
     /// `cuMemCreate`.
@@ -120,23 +15,20 @@ impl Memory {
         create: impl Fn() -> Result<MemHandle, Code>,
     ) -> Result<MemHandle, Code> {
         let real = self.with_spare_memory(create)?;
-        let (handle, real, stays) = if self.remap {
-            (MemHandle(VIRTUAL | self.new_id()), Some(Arc::new(Mutex::new(Some(real)))), None)
+        let entry = Entry::of(real, prop, size);
+        let (handle, entry) = if self.remap {
+            (virtual_handle(self.new_id()), entry)
         } else {
-            (real, None, Some(Reason::RemapOff))
+            (real, Entry { real: None, stays: Some(Reason::RemapOff), ..entry })
         };
-        self.handles
-            .lock()
-            .entries
-            .insert(handle, Entry { real, prop, size, references: 1, mappings: 0, stays });
+        self.handles.lock().insert(handle, entry);
         Ok(handle)
     }
 
     /// Notes a reference to an imported handle or a multicast object.
     pub fn adopt_handle(&self, handle: MemHandle, reason: Reason) {
         let prop = AllocationProp::on(self.driver.current().unwrap_or_default().1);
-        let entry =
-            Entry { real: None, prop, size: 0, references: 0, mappings: 0, stays: Some(reason) };
+        let entry = Entry { prop, stays: Some(reason), ..Entry::default() };
         self.handles.lock().entries.entry(handle).or_insert(entry).references += 1;
     }
 
@@ -173,7 +65,9 @@ impl Memory {
         }
         let Some(entry) = handles.entries.get_mut(&handle) else { return Ok(()) };
         entry.references = entry.references.checked_sub(1).ok_or(Code::INVALID_VALUE)?;
-        Ok(handles.collect(handle).map_or(Ok(()), |real| self.driver.cuMemRelease(real))?)
+        let unused = handles.take_if_unused(handle, &self.loans);
+        drop(handles);
+        unused.map_or(Ok(()), |entry| entry.release(self.driver))
     }
 
     /// `cuMemRetainAllocationHandle`.
@@ -220,17 +114,16 @@ impl Memory {
         self.check_not_served(span)?;
         let mut handles = self.handles.lock();
         unmap()?;
-        let mut result = Ok(());
+        let mut unused = Vec::new();
         for mapping in handles.overlapping(span).copied().collect::<Vec<_>>() {
             self.uploads.forget(mapping.span);
             handles.mappings.remove(&mapping.span.address);
             handles.access.values_mut().for_each(|ranges| ranges.remove(mapping.span.range()));
             handles.entries.entry(mapping.handle).and_modify(|entry| entry.mappings -= 1);
-            if let Some(real) = handles.collect(mapping.handle) {
-                result = result.and(self.driver.cuMemRelease(real));
-            }
+            unused.extend(handles.take_if_unused(mapping.handle, &self.loans));
         }
-        Ok(result?)
+        drop(handles);
+        unused.into_iter().map(|entry| entry.release(self.driver)).fold(Ok(()), Result::and)
     }
 
     /// `cuMemSetAccess`. `set` returns the list that the driver has accepted.

@@ -1,6 +1,6 @@
 //! Accounts for a process's device memory: on the fast path, or left to the driver and why.
 
-use super::Memory;
+use super::{Memory, Shareable, loans::Loans};
 use gpuckpt_cuda::{Device, ProcessState, Span};
 
 /// How memory on the fast path came to be.
@@ -103,6 +103,29 @@ pub struct LeftToDriver {
     pub reason: Reason,
 }
 
+/// What a suspend does with an allocation or a handle.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Standing {
+    Moves,
+    /// Its owner moves it, and this process only unmaps it.
+    Detaches,
+    /// With the preloaded process that keeps it on the GPU, if one does.
+    Stays(Reason, Option<u32>),
+}
+
+impl Standing {
+    pub fn of(id: u64, pinned: Option<Reason>, borrowed: Option<Shareable>, loans: &Loans) -> Self {
+        match (pinned, borrowed) {
+            (Some(reason), _) => Self::Stays(reason, None),
+            (_, Some(what)) if loans.is_in_party(what.pid) => Self::Detaches,
+            (_, Some(what)) => Self::Stays(Reason::Imported, Some(what.pid)),
+            _ => loans
+                .outsider(id)
+                .map_or(Self::Moves, |pid| Self::Stays(Reason::Exported, Some(pid))),
+        }
+    }
+}
+
 /// All device memory that the hooks have seen and that is not freed.
 #[derive(Default)]
 pub struct Inventory {
@@ -110,15 +133,19 @@ pub struct Inventory {
     pub tracked: Vec<Tracked>,
     /// What it does not.
     pub left: Vec<LeftToDriver>,
+    /// A preloaded process that some of that is shared with.
+    pub outsider: Option<u32>,
 }
 
 impl Inventory {
-    pub(super) fn add(&mut self, memory: Tracked, stays: Option<Reason>) {
-        match stays {
-            Some(reason) => {
+    pub(super) fn add(&mut self, memory: Tracked, standing: Standing) {
+        match standing {
+            Standing::Stays(reason, outsider) => {
+                self.outsider = self.outsider.or(outsider);
                 self.left.push(LeftToDriver { size: memory.mapped, device: memory.device, reason })
             }
-            None => self.tracked.push(memory),
+            Standing::Moves => self.tracked.push(memory),
+            Standing::Detaches => {}
         }
     }
 }
@@ -132,16 +159,22 @@ impl Memory {
             let (span, size, device) = (ours.span, ours.size, ours.device());
             inventory.add(
                 Tracked { kind: Kind::Allocation, span, size, mapped: span.len, device },
-                ours.sharing.reason(),
+                ours.standing(&self.loans),
             );
         }
         inventory.left.extend(allocations.drivers.values().map(|&(left, _)| left));
         drop(allocations);
-        self.handles.lock().take_stock(&mut inventory);
+        self.handles.lock().take_stock(&mut inventory, &self.loans);
         inventory
             .tracked
             .extend(self.pools.lock().arenas.iter().filter_map(|arena| arena.summary()));
         inventory
+    }
+
+    /// Whether anything is shared with another process, which the driver's own checkpoint would break.
+    pub fn is_shared(&self, inventory: &Inventory) -> bool {
+        self.has_imported_events()
+            || inventory.left.iter().any(|left| left.reason >= Reason::Exported)
     }
 
     /// Asks the driver what it holds for graphs. The caller must be inside the gate.

@@ -3,10 +3,10 @@
 //! A handle names the owner and the allocation. Whoever opens it asks the owner for a descriptor of
 //! the physical memory, so a handle stays good across the owner's cycles.
 
-use super::{LeftToDriver, Memory, Reason};
+use super::{LeftToDriver, Memory, Reason, Shareable, loans::Borrowed};
 use crate::block::with_reservation;
-use gpuckpt_cuda::{Address, AllocationProp, Code, CuResult};
-use std::os::fd::{AsFd, OwnedFd};
+use gpuckpt_cuda::{Address, AllocationProp, Code, CuResult, Event};
+use std::os::fd::AsFd;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"gpuckpt1");
 
@@ -15,17 +15,6 @@ const MAGIC: u64 = u64::from_le_bytes(*b"gpuckpt1");
 #[repr(C)]
 pub struct IpcHandle([u64; 8]);
 
-/// What one of our handles names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shareable {
-    /// The owner.
-    pub pid: u32,
-    /// The allocation's address in the owner.
-    pub address: Address,
-    /// Tells it from earlier allocations at that address.
-    pub id: u64,
-}
-
 impl IpcHandle {
     fn shareable(self) -> Option<Shareable> {
         let [magic, pid, address, id, ..] = self.0;
@@ -33,36 +22,13 @@ impl IpcHandle {
     }
 }
 
-/// What the owner sends to a process that opens a handle.
-pub struct Export {
-    /// The physical memory.
-    pub descriptor: OwnedFd,
-    /// The size that the owner asked for.
-    pub size: usize,
-    /// The size of the physical memory.
-    pub mapped: usize,
-}
-
-/// Stands for a process's use of an allocation: in the owner as a way to watch that process, in
-/// the other as a way to tell the owner when it is dropped.
-pub trait Lease: Send + Sync {
-    /// The other process.
-    fn pid(&self) -> u32;
-    /// False once the other process has ended.
-    fn is_held(&self) -> bool;
-}
-
-/// An [`Export`] as it arrives, with the lease to drop when it is closed.
-pub type Import = (Export, Box<dyn Lease>);
-
-/// Who else has one of our allocations.
+/// What else holds one of our allocations, beside those that have borrowed it.
 #[derive(Default)]
 pub(super) struct Sharing {
     /// Set once something holds the physical memory that will not tell when it lets go.
     pub pinned: Option<Reason>,
-    leases: Vec<Box<dyn Lease>>,
-    /// For another process's memory: what was opened, and how often.
-    import: Option<(Shareable, usize)>,
+    /// For another process's memory: the loan, and how often it was opened.
+    import: Option<(Borrowed, usize)>,
 }
 
 impl Sharing {
@@ -70,11 +36,9 @@ impl Sharing {
         self.import.is_some()
     }
 
-    /// Why the memory cannot move now.
-    pub fn reason(&self) -> Option<Reason> {
-        let exported =
-            || self.leases.iter().any(|lease| lease.is_held()).then_some(Reason::Exported);
-        self.pinned.or(self.import.map(|_| Reason::Imported)).or_else(exported)
+    /// For another process's memory, its name.
+    pub fn borrowed(&self) -> Option<Shareable> {
+        self.import.as_ref().map(|(borrowed, _)| borrowed.what)
     }
 }
 
@@ -102,35 +66,10 @@ impl Memory {
         by_driver().inspect(|_| self.allocations.write().relabel(address, Reason::Exported))
     }
 
-    /// Lends an allocation to the process of `lease`. The caller must be inside the gate.
-    pub fn lend(&self, address: Address, id: u64, lease: Box<dyn Lease>) -> Result<Export, Code> {
-        let mut allocations = self.allocations.write();
-        let ours = allocations
-            .ours
-            .get_mut(&address)
-            .filter(|ours| ours.id == id && !ours.sharing.is_import());
-        let ours = ours.ok_or(Code::INVALID_HANDLE)?;
-        let descriptor = self.driver.in_context(ours.context, || self.driver.export(address))?;
-        ours.sharing.leases.retain(|lease| lease.is_held());
-        ours.sharing.leases.push(lease);
-        Ok(Export { descriptor, size: ours.size, mapped: ours.span.len })
-    }
-
-    /// Notes that process `pid` has closed what [`Self::lend`] gave it.
-    pub fn take_back(&self, address: Address, id: u64, pid: u32) {
-        if let Some(ours) =
-            self.allocations.write().ours.get_mut(&address).filter(|ours| ours.id == id)
-            && let Some(index) = ours.sharing.leases.iter().position(|lease| lease.pid() == pid)
-        {
-            ours.sharing.leases.swap_remove(index);
-        }
-    }
-
-    /// `cuIpcOpenMemHandle`. `borrow` asks the owner for the memory.
+    /// `cuIpcOpenMemHandle`.
     pub fn open_ipc(
         &self,
         handle: IpcHandle,
-        borrow: impl FnOnce(Shareable) -> Result<Import, Code>,
         by_driver: impl FnOnce() -> Result<Address, Code>,
     ) -> Result<Address, Code> {
         let (context, device) = self.driver.current()?;
@@ -145,21 +84,22 @@ impl Memory {
             self.allocations.write().ours.values_mut().filter(|ours| ours.context == context)
         {
             if let Some((_, opens)) =
-                ours.sharing.import.as_mut().filter(|(open, _)| *open == shareable)
+                ours.sharing.import.as_mut().filter(|(open, _)| open.what == shareable)
             {
                 *opens += 1;
                 return Ok(ours.span.address);
             }
         }
-        let (export, lease) = borrow(shareable)?;
+        let (export, borrowed) = self.loans.borrow(shareable)?;
         let physical = self.driver.import(export.descriptor.as_fd())?;
         let peers = self.peers.read();
         let mapped = with_reservation(self.driver, export.mapped, |span| {
             peers.view(span, context, device).map(self.driver, physical).map(|()| span)
         });
         let _ = self.driver.cuMemRelease(physical);
-        let sharing = Sharing { pinned: None, leases: vec![lease], import: Some((shareable, 1)) };
-        Ok(self.insert(mapped?, export.size, AllocationProp::on(device), context, sharing))
+        let span = mapped?;
+        let sharing = Sharing { pinned: None, import: Some((borrowed, 1)) };
+        Ok(self.insert(span, export.size, AllocationProp::on(device), context, sharing))
     }
 
     /// `cuIpcCloseMemHandle`.
@@ -179,5 +119,33 @@ impl Memory {
         let closed = (*opens == 0).then(|| allocations.ours.remove(&address)).flatten();
         drop(allocations);
         closed.map_or(Ok(()), |allocation| self.retire(allocation))
+    }
+
+    /// Notes an event from `cuIpcOpenEventHandle`.
+    pub fn event_imported(&self, event: Event) {
+        if let Ok((context, _)) = self.driver.current() {
+            self.imported_events.write().insert(event, context);
+        }
+    }
+
+    /// Comes before `cuEventDestroy`, after which another event may get the same handle.
+    pub fn forget_event(&self, event: Event) {
+        if self.imported_events.read().contains_key(&event) {
+            self.imported_events.write().remove(&event);
+        }
+    }
+
+    /// Notes memory from `cuMemPoolImportPointer`.
+    pub fn pool_memory_imported(&self, address: Address) {
+        let device = self.driver.current().unwrap_or_default().1;
+        self.note_drivers(
+            address,
+            LeftToDriver { size: 0, device, reason: Reason::Imported },
+            None,
+        );
+    }
+
+    pub(crate) fn has_imported_events(&self) -> bool {
+        !self.imported_events.read().is_empty()
     }
 }

@@ -6,9 +6,12 @@
 mod allocations;
 mod arena;
 mod contexts;
+mod handle_table;
 mod handles;
 mod inventory;
 mod ipc;
+mod lending;
+mod loans;
 mod peers;
 mod pointers;
 mod pools;
@@ -16,13 +19,15 @@ mod teardown;
 mod uploads;
 
 pub use inventory::{Inventory, Kind, LeftToDriver, Reason, Tracked};
-pub use ipc::{Export, Import, IpcHandle, Lease, Shareable};
+pub use ipc::IpcHandle;
+pub use loans::{Export, Neighbours, Shareable};
 pub use pointers::{Pointer, PointerValue};
 
 use crate::block::Block;
-use gpuckpt_cuda::{Code, Driver};
+use gpuckpt_cuda::{Code, Context, Driver, Event};
 use parking_lot::{Mutex, RwLock};
 use std::{
+    collections::BTreeMap,
     sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     time::{SystemTime, UNIX_EPOCH},
 };
@@ -31,6 +36,7 @@ use std::{
 pub struct Memory {
     pub(crate) driver: &'static Driver,
     pub(crate) contexts: contexts::Contexts,
+    pub(crate) loans: loans::Loans,
     /// False if everything is left to the driver.
     remap: bool,
     /// Locked before `allocations`, where both are.
@@ -38,20 +44,22 @@ pub struct Memory {
     allocations: RwLock<allocations::Allocations>,
     /// Freed by the application, but perhaps still in use on the GPU.
     deferred: Mutex<Vec<allocations::Allocation>>,
-    handles: Mutex<handles::Handles>,
+    handles: Mutex<handle_table::Handles>,
     pools: pools::Pools,
     uploads: uploads::Uploads,
     graphics_resources: AtomicUsize,
+    imported_events: RwLock<BTreeMap<Event, Context>>,
     last_id: AtomicU64,
 }
 
 impl Memory {
     /// Starts with no allocations. Without `remap`, it only keeps count of the driver's.
-    pub fn new(driver: &'static Driver, remap: bool) -> Self {
+    pub fn new(driver: &'static Driver, neighbours: &'static dyn Neighbours, remap: bool) -> Self {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         Self {
             driver,
             contexts: contexts::Contexts::new(driver),
+            loans: loans::Loans::new(neighbours),
             remap,
             peers: RwLock::default(),
             allocations: RwLock::default(),
@@ -60,6 +68,7 @@ impl Memory {
             pools: pools::Pools::default(),
             uploads: uploads::Uploads::default(),
             graphics_resources: AtomicUsize::new(0),
+            imported_events: RwLock::default(),
             last_id: AtomicU64::new(now.as_nanos() as u64),
         }
     }
@@ -74,12 +83,18 @@ impl Memory {
         self.graphics_resources.load(Relaxed) > 0
     }
 
+    /// Fails the calls that wait in the engine for the gate to open, and those that come to wait.
+    pub fn refuse_waiting_calls(&self) {
+        self.contexts.sync_lock.refuse();
+    }
+
     /// Frees what is only cached, and describes the rest. The application must be at rest.
     pub(crate) fn blocks(&self) -> Vec<Block> {
         self.release_deferred_held();
+        self.release_orphans();
         self.empty_pools();
         let mut blocks = self.allocation_blocks();
-        blocks.extend(self.handles.lock().blocks());
+        blocks.extend(self.handles.lock().blocks(&self.loans));
         blocks.extend(self.pool_blocks());
         blocks
     }
@@ -89,13 +104,18 @@ impl Memory {
         self.last_id.fetch_add(1, Relaxed) + 1
     }
 
-    /// Runs an allocation. As the driver does, it takes the pools' spare memory before it gives up.
+    /// Runs an allocation. As the driver does, it takes spare memory before it gives up.
     fn with_spare_memory<T, E: Copy + Into<Code>>(
         &self,
         allocate: impl Fn() -> Result<T, E>,
     ) -> Result<T, E> {
         match allocate() {
-            Err(error) if error.into() == Code::OUT_OF_MEMORY && self.empty_pools() => allocate(),
+            Err(error)
+                if error.into() == Code::OUT_OF_MEMORY
+                    && (self.empty_pools() | self.release_orphans()) =>
+            {
+                allocate()
+            }
             result => result,
         }
     }

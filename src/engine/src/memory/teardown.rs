@@ -58,7 +58,7 @@ impl Memory {
         call: impl FnOnce() -> CuResult,
         has_ended: impl FnOnce() -> bool,
     ) -> CuResult {
-        let section = self.contexts.sync_lock.section();
+        let section = self.contexts.sync_lock.section()?;
         let Some(context) = context() else { return call() };
         // Locked across the call, since a new context may get the same handle right after it.
         let (mut peers, mut allocations, mut pools) =
@@ -68,6 +68,7 @@ impl Memory {
         if has_ended() {
             self.contexts.ended(context);
             peers.forget(context);
+            self.imported_events.write().retain(|_, owner| *owner != context);
             pools.arenas.iter_mut().for_each(|arena| arena.context_ended(context));
             allocations.drivers.retain(|_, (_, owner)| *owner != Some(context));
             freed.extend(self.deferred.lock().extract_if(.., |a| a.context == context));

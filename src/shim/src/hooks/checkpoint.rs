@@ -1,9 +1,9 @@
 //! The driver's checkpoint API, on the fast path where the target is preloaded.
 
 use super::{Call, Ptr};
-use crate::runtime;
-use gpuckpt_control::{Client, ClientError, Reply, Request, Status};
-use gpuckpt_cuda::{CheckpointArgs, Code, CuResult, ProcessState};
+use crate::{commands, runtime};
+use gpuckpt_control::{Client, ClientError, Request, Status};
+use gpuckpt_cuda::{CheckpointArgs, Code, CuResult, GpuPair, ProcessState, RestoreArgs};
 use std::num::NonZeroU32;
 
 hooks! {
@@ -21,11 +21,20 @@ hooks! {
     }
 
     fn checkpoint["cuCheckpointProcessCheckpoint"](call; pid: i32, args: Ptr<CheckpointArgs>) {
-        act_plainly(&call, pid, Request::Checkpoint, args)
+        if args.get().is_ok_and(|args| args != CheckpointArgs::default()) {
+            return not_on_the_fast_path(&call, pid);
+        }
+        act(&call, pid, Request::Checkpoint)
     }
 
-    fn restore["cuCheckpointProcessRestore"](call; pid: i32, args: Ptr<CheckpointArgs>) {
-        act_plainly(&call, pid, Request::Restore, args)
+    fn restore["cuCheckpointProcessRestore"](call; pid: i32, args: Ptr<RestoreArgs>) {
+        let RestoreArgs { pairs, count, reserved } = args.get().unwrap_or_default();
+        let pairs = Ptr::<GpuPair>(std::ptr::with_exposed_provenance_mut(pairs)).all(count as usize);
+        let Some(pairs) = pairs.ok().filter(|_| reserved == [0; _]) else {
+            return not_on_the_fast_path(&call, pid);
+        };
+        let device_map = pairs.iter().map(|pair| pair.map(|uuid| uuid.to_string())).collect();
+        act(&call, pid, Request::Restore { device_map })
     }
 
     fn unlock["cuCheckpointProcessUnlock"](call; pid: i32, args: usize) {
@@ -37,31 +46,21 @@ fn act<R>(call: &Call<impl Fn() -> CuResult, R>, pid: i32, request: Request) -> 
     ask(pid, request).map_or_else(|| call.real(), |status| status.map(drop))
 }
 
-/// The fast path has neither a device map nor custom storage, and must not ignore them.
-fn act_plainly<R>(
-    call: &Call<impl Fn() -> CuResult, R>,
-    pid: i32,
-    request: Request,
-    args: Ptr<CheckpointArgs>,
-) -> CuResult {
-    if args.get().is_ok_and(|args| args != CheckpointArgs::default()) {
-        return ask(pid, Request::Status).map_or_else(|| call.real(), |_| Err(Code::NOT_SUPPORTED));
-    }
-    act(call, pid, request)
+/// For arguments that the fast path does not know, such as custom storage, and must not ignore.
+fn not_on_the_fast_path<R>(call: &Call<impl Fn() -> CuResult, R>, pid: i32) -> CuResult {
+    ask(pid, Request::Status).map_or_else(|| call.real(), |_| Err(Code::NOT_SUPPORTED))
 }
 
 /// The answer of process `pid`, or `None` if gpuckpt does not run in it.
 fn ask(pid: i32, request: Request) -> Option<Result<Status, Code>> {
     let pid = u32::try_from(pid).ok()?;
     let answer = if pid == std::process::id() {
-        runtime::get()?;
-        match runtime::handle_for_application(request) {
-            Reply::Status(status) => Ok(status),
-            Reply::Error(failure) => Err(failure.into()),
-            Reply::Inspection(_) | Reply::Shared(_) => return Some(Err(Code::UNKNOWN)),
+        match (runtime::get()?, request) {
+            (runtime, Request::Status) => Ok(runtime.status()),
+            (_, command) => commands::for_application(command).map_err(ClientError::from),
         }
     } else {
-        Client::new(pid).command(request, || ())
+        Client::new(pid).command(&request)
     };
     Some(match answer {
         Ok(status) => Ok(status),

@@ -1,10 +1,13 @@
 //! Virtual memory management: every function that takes or gives a handle.
 
 use super::{Call, Ptr};
+use crate::{descriptors, runtime};
 use gpuckpt_cuda::{
-    Access, Address, AllocationProp, Code, CuResult, Device, HANDLE_TYPE_FABRIC, MemHandle, Span,
+    Access, Address, AllocationProp, Code, CuResult, Device, HANDLE_TYPE_DESCRIPTOR,
+    HANDLE_TYPE_FABRIC, MemHandle, Span,
 };
 use gpuckpt_engine::Reason;
+use std::os::fd::RawFd;
 
 hooks! {
     fn create["cuMemCreate"](call; handle: Ptr<MemHandle>, size: usize, prop: Ptr<AllocationProp>, flags: u64) {
@@ -42,13 +45,25 @@ hooks! {
         call.with_memory(|memory| (call.function)(prop, memory.real_handle(handle)?))
     }
 
-    fn export["cuMemExportToShareableHandle"](call; shareable: usize, handle: MemHandle, kind: u32, flags: u64) {
-        let reason = if kind == HANDLE_TYPE_FABRIC { Reason::Fabric } else { Reason::Exported };
-        pinning(&call, handle, reason, |real| (call.function)(shareable, real, kind, flags))
+    fn export["cuMemExportToShareableHandle"](call; shareable: Ptr<RawFd>, handle: MemHandle, kind: u32, flags: u64) {
+        let export = |real| (call.function)(shareable, real, kind, flags);
+        if kind == HANDLE_TYPE_FABRIC {
+            return pinning(&call, handle, Reason::Fabric, export);
+        }
+        call.with_memory(|memory| {
+            let descriptor = export(memory.real_handle(handle)?).and_then(|()| shareable.get())?;
+            memory.handle_exported(handle, |name| descriptors::mark(descriptor, name).is_ok());
+            Ok(())
+        })
     }
 
     fn import["cuMemImportFromShareableHandle"](call; handle: Ptr<MemHandle>, shareable: usize, kind: u32) {
-        adopting(&call, handle, if kind == HANDLE_TYPE_FABRIC { Reason::Fabric } else { Reason::Imported })
+        let is_descriptor = kind == HANDLE_TYPE_DESCRIPTOR && !handle.is_null();
+        let name = is_descriptor.then(|| descriptors::name(shareable as RawFd)).flatten();
+        match name.and_then(|name| runtime::get()?.memory.import_handle(name)) {
+            Some(borrowed) => handle.set(borrowed?),
+            None => adopting(&call, handle, if kind == HANDLE_TYPE_FABRIC { Reason::Fabric } else { Reason::Imported }),
+        }
     }
 
     fn export_range["cuMemGetHandleForAddressRange"](call; shareable: usize, address: Address, len: usize, kind: u32, flags: u64) {

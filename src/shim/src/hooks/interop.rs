@@ -1,9 +1,8 @@
 //! Memory that others reach: other processes, other devices and graphics APIs.
 
 use super::Ptr;
-use crate::sharing;
-use gpuckpt_cuda::{Address, Context};
-use gpuckpt_engine::IpcHandle;
+use gpuckpt_cuda::{Address, Context, Event, Span};
+use gpuckpt_engine::{IpcHandle, Reason};
 
 hooks! {
     fn ipc_handle["cuIpcGetMemHandle"](call; handle: Ptr<IpcHandle>, address: Address) {
@@ -14,11 +13,30 @@ hooks! {
         if flags > LAZY_ENABLE_PEER_ACCESS {
             return call.real();
         }
-        call.allocating(address, |memory, by_driver| memory.open_ipc(handle, sharing::borrow, by_driver))
+        call.allocating(address, |memory, by_driver| memory.open_ipc(handle, by_driver))
     }
 
     fn close_ipc["cuIpcCloseMemHandle"](call; address: Address) {
         call.with_memory(|memory| memory.close_ipc(address, || call.real()))
+    }
+
+    fn open_event["cuIpcOpenEventHandle"](call; event: Ptr<Event>, handle: IpcHandle) {
+        call.with_memory(|memory| call.output(event).map(|event| memory.event_imported(event)))
+    }
+
+    fn destroy_event["cuEventDestroy", "cuEventDestroy_v2"](call; event: Event) {
+        call.with_memory(|memory| {
+            memory.forget_event(event);
+            call.real()
+        })
+    }
+
+    fn export_pooled["cuMemPoolExportPointer"](call; data: usize, address: Address) {
+        call.then(|memory| memory.pin_range(Span { address, len: 1 }, Reason::Exported))
+    }
+
+    fn import_pooled["cuMemPoolImportPointer"](call; address: Ptr<Address>, pool: usize, data: usize) {
+        call.with_memory(|memory| call.output(address).map(|address| memory.pool_memory_imported(address)))
     }
 
     fn enable_peer["cuCtxEnablePeerAccess"](call; owner: Context, flags: u32) {

@@ -68,6 +68,22 @@ const SELF_GATED: &[&str] = &[
     "cuStreamBeginRecapture",
 ];
 
+/// The starts of the names that give the GPU work which another process's work may wait for.
+const LAUNCHING: &[&str] = &[
+    "cuGraphLaunch",
+    "cuLaunch",
+    "cuMemcpy",
+    "cuMemset",
+    "cuStreamBatchMemOp",
+    "cuStreamWaitValue",
+    "cuStreamWriteValue",
+];
+
+/// Whether a function may give the GPU work, as one whose name is not known may.
+pub fn launches(name: &str) -> bool {
+    name.is_empty() || LAUNCHING.iter().any(|start| name.starts_with(start))
+}
+
 /// A function's hook, or 0, and whether it passes the gate.
 pub fn treatment(name: &str) -> (usize, bool) {
     let hook = TABLES.iter().copied().flatten().find(|(names, _)| names.contains(&name));

@@ -1,0 +1,100 @@
+//! The messages that follow a `join`, by which a coordinator takes processes through one command.
+
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+/// A process finishes the command by itself once its coordinator has been silent for this long.
+pub(crate) const SILENCE: Duration = Duration::from_secs(10);
+/// How often a coordinator sends an empty line.
+pub(crate) const HEARTBEAT: Duration = Duration::from_secs(1);
+
+/// What a coordinator asks of a process that has joined.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "step", rename_all = "snake_case")]
+pub enum Step {
+    /// Refuse what cannot leave the GPU, or say what leaving needs.
+    CheckDown,
+    /// The same for coming back.
+    CheckUp,
+    /// Close the gate, and wait for the application to rest.
+    Drain {
+        /// How long to wait before the answer.
+        patience_ms: u32,
+        /// If it is at rest, first let it launch once more.
+        admit: bool,
+    },
+    /// Open the gate in the middle of a drain.
+    Reopen,
+    /// Go away from running, but no further than the command began or is to end.
+    Down {
+        /// How far.
+        to: Mark,
+    },
+    /// Go towards running, likewise.
+    Up {
+        /// How far.
+        to: Mark,
+        /// For the driver's restore: nothing, or the old and the new UUID of every GPU.
+        #[serde(default)]
+        device_map: Vec<[String; 2]>,
+    },
+    /// End the command.
+    Leave {
+        /// Why it failed, if it did.
+        error: Option<String>,
+    },
+}
+
+/// A point that all processes reach before any goes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mark {
+    /// The gate is open.
+    Running,
+    /// The device and the image both hold the memory.
+    Copied,
+    /// Borrowed memory is not mapped.
+    Detached,
+    /// The process holds only its contexts.
+    Released,
+    /// It holds nothing.
+    Checkpointed,
+}
+
+/// The answer to a check.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Needs {
+    /// How long the command's waits may take.
+    pub timeout_ms: u64,
+    /// New host memory.
+    pub host_bytes: u64,
+    /// The limits that it counts against.
+    pub host_rooms: Vec<HostRoom>,
+    /// Device memory.
+    pub gpus: Vec<GpuNeed>,
+}
+
+/// A limit on host memory.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct HostRoom {
+    /// The cgroup's id, or `None` for the machine.
+    pub cgroup: Option<u64>,
+    /// The limit.
+    pub limit: u64,
+    /// What is free under it or can be reclaimed.
+    pub available: u64,
+}
+
+/// What a process needs of one GPU.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct GpuNeed {
+    /// The GPU, as `nvidia-smi` names it.
+    pub uuid: String,
+    /// How much, in the end. 0 if it is not to be checked.
+    pub bytes: u64,
+    /// How much should be free for the driver's restore, which comes before the memory.
+    pub restore_bytes: u64,
+    /// What is free there, unless the process has no context to ask.
+    pub free: Option<u64>,
+}

@@ -1,0 +1,216 @@
+//! The handles and mappings of the application's own virtual memory.
+//!
+//! Memory that is made again gets a new handle from the driver, so the application gets a virtual
+//! one. The table holds one reference of the driver's for as long as the application has a
+//! reference or a mapping. Multicast handles, and those that are imported from a process that is
+//! not preloaded, keep their values and their references.
+
+use super::{
+    Inventory, Kind, Reason, Shareable, Tracked,
+    inventory::Standing,
+    loans::{Borrowed, Loans},
+};
+use crate::block::{Block, HandleCell, View};
+use gpuckpt_cuda::{
+    Access, Address, AllocationProp, Code, CuResult, Driver, Location, MemHandle, Span,
+};
+use parking_lot::Mutex;
+use rangemap::RangeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+/// The driver's handles are user-space addresses, which never have this bit.
+const VIRTUAL: u64 = 1 << 63;
+
+pub(super) fn virtual_handle(id: u64) -> MemHandle {
+    MemHandle(VIRTUAL | id)
+}
+
+#[derive(Default)]
+pub(super) struct Entry {
+    /// The driver's handle, behind a virtual one.
+    pub real: Option<HandleCell>,
+    pub prop: AllocationProp,
+    pub size: usize,
+    pub references: usize,
+    pub mappings: usize,
+    pub stays: Option<Reason>,
+    /// The exports that no preloaded process has imported yet.
+    pub unclaimed: usize,
+    pub was_exported: bool,
+    pub borrowed: Option<Borrowed>,
+}
+
+impl Entry {
+    /// One reference of the application's, to the driver's handle `real`.
+    pub fn of(real: MemHandle, prop: AllocationProp, size: usize) -> Self {
+        let real = Some(Arc::new(Mutex::new(Some(real))));
+        Self { real, prop, size, references: 1, ..Self::default() }
+    }
+
+    pub fn borrowed(self, borrowed: Borrowed) -> Self {
+        Self { borrowed: Some(borrowed), ..self }
+    }
+
+    /// Without the reference, for memory that only its borrowers keep alive.
+    pub fn orphaned(self) -> Self {
+        Self { references: 0, ..self }
+    }
+
+    /// Ends an entry that is out of the table.
+    pub fn release(self, driver: &Driver) -> CuResult {
+        let real = self.real.as_ref().and_then(|cell| *cell.lock());
+        Ok(real.map_or(Ok(()), |real| driver.cuMemRelease(real))?)
+    }
+
+    fn is_unused(&self, handle: MemHandle, loans: &Loans) -> bool {
+        self.references + self.mappings == 0 && !loans.is_lent(handle.0 & !VIRTUAL)
+    }
+
+    fn standing(&self, handle: MemHandle, loans: &Loans) -> Standing {
+        let pinned = self.stays.max((self.unclaimed > 0).then_some(Reason::Exported));
+        Standing::of(handle.0 & !VIRTUAL, pinned, self.borrowed.as_ref().map(|b| b.what), loans)
+    }
+
+    fn block(&self, views: Option<Vec<View>>) -> Option<Block> {
+        let cell = self.real.clone().filter(|_| self.prop.location.device().is_some())?;
+        Some(Block::behind(cell, self.prop, self.size, views.unwrap_or_default()))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Mapping {
+    pub span: Span,
+    pub offset: usize,
+    pub handle: MemHandle,
+}
+
+#[derive(Default)]
+pub(super) struct Handles {
+    pub entries: BTreeMap<MemHandle, Entry>,
+    pub mappings: BTreeMap<Address, Mapping>,
+    /// The flags that each place has, where they are not zero.
+    pub access: BTreeMap<Location, RangeMap<Address, u32>>,
+}
+
+impl Handles {
+    pub fn real(&self, handle: MemHandle) -> Result<MemHandle, Code> {
+        if handle.0 & VIRTUAL == 0 {
+            return Ok(handle);
+        }
+        let cell = self.entries.get(&handle).and_then(|entry| entry.real.as_ref());
+        cell.and_then(|cell| *cell.lock()).ok_or(Code::INVALID_VALUE)
+    }
+
+    pub fn overlapping(&self, span: Span) -> impl Iterator<Item = &Mapping> {
+        let before_end = self.mappings.range(..span.end()).rev().map(|(_, mapping)| mapping);
+        before_end.take_while(move |mapping| mapping.span.end() > span.address)
+    }
+
+    pub fn pin(&mut self, handle: MemHandle, reason: Reason) {
+        self.entries.entry(handle).and_modify(|entry| entry.stays = entry.stays.max(Some(reason)));
+    }
+
+    pub fn insert(&mut self, handle: MemHandle, entry: Entry) {
+        self.entries.insert(handle, entry);
+    }
+
+    /// The driver's handle and the size, for device memory that this process has made.
+    pub fn own(&self, handle: MemHandle) -> Option<(MemHandle, usize)> {
+        let entry = self.entries.get(&handle).filter(|entry| entry.borrowed.is_none())?;
+        entry.prop.location.device()?;
+        Some(((*entry.real.as_ref()?.lock())?, entry.size))
+    }
+
+    /// The id by which others can borrow such memory.
+    pub fn own_id(&self, handle: MemHandle) -> Option<u64> {
+        self.own(handle).map(|_| handle.0 & !VIRTUAL)
+    }
+
+    pub fn await_claim(&mut self, handle: MemHandle) {
+        self.entries.entry(handle).and_modify(|entry| {
+            entry.unclaimed += 1;
+            entry.was_exported = true;
+        });
+    }
+
+    /// The ids of the handles that move and that the application has exported.
+    pub fn exported(&self, loans: &Loans) -> BTreeSet<u64> {
+        let exported = self.entries.iter().filter(|(_, entry)| entry.was_exported);
+        let moving = exported.filter(|(handle, e)| e.standing(**handle, loans) == Standing::Moves);
+        moving.map(|(handle, _)| handle.0 & !VIRTUAL).collect()
+    }
+
+    pub fn claim(&mut self, handle: MemHandle) {
+        self.entries.entry(handle).and_modify(|e| e.unclaimed = e.unclaimed.saturating_sub(1));
+    }
+
+    /// An import of what this process has exported is one more reference.
+    pub fn import_own(&mut self, handle: MemHandle) -> Option<MemHandle> {
+        self.entries.get_mut(&handle)?.references += 1;
+        self.claim(handle);
+        Some(handle)
+    }
+
+    /// Takes an entry out if nothing holds it.
+    pub fn take_if_unused(&mut self, handle: MemHandle, loans: &Loans) -> Option<Entry> {
+        self.entries.get(&handle).filter(|entry| entry.is_unused(handle, loans))?;
+        self.entries.remove(&handle)
+    }
+
+    pub fn take_unused(&mut self, loans: &Loans) -> Vec<Entry> {
+        let unused = self.entries.extract_if(.., |&handle, entry| entry.is_unused(handle, loans));
+        unused.map(|(_, entry)| entry).collect()
+    }
+
+    fn views(&self) -> BTreeMap<MemHandle, Vec<View>> {
+        let mut views: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for &Mapping { span, offset, handle } in self.mappings.values() {
+            let access = self.access.iter().flat_map(|(&location, ranges)| {
+                ranges.overlapping(span.range()).map(move |(range, &flags)| {
+                    let part = range.start.max(span.address)..range.end.min(span.end());
+                    (part.into(), Access { location, flags })
+                })
+            });
+            views.entry(handle).or_default().push(View { span, offset, access: access.collect() });
+        }
+        views
+    }
+
+    pub fn blocks(&self, loans: &Loans) -> Vec<Block> {
+        let mut views = self.views();
+        let movable =
+            self.entries.iter().filter(|(h, e)| e.standing(**h, loans) == Standing::Moves);
+        movable.filter_map(|(handle, entry)| entry.block(views.remove(handle))).collect()
+    }
+
+    /// With a block for each that can be unmapped and mapped again.
+    pub fn borrowed(&self) -> Vec<(Shareable, Option<Block>)> {
+        let mut views = self.views();
+        let borrowed = |(handle, entry): (&MemHandle, &Entry)| {
+            let what = entry.borrowed.as_ref()?.what;
+            Some((what, entry.block(views.remove(handle)).filter(|_| entry.stays.is_none())))
+        };
+        self.entries.iter().filter_map(borrowed).collect()
+    }
+
+    pub fn take_stock(&self, inventory: &mut Inventory, loans: &Loans) {
+        let first: BTreeMap<_, _> =
+            self.mappings.values().rev().map(|m| (m.handle, m.span)).collect();
+        for (handle, entry) in &self.entries {
+            let span = first.get(handle).copied().unwrap_or((0..0).into());
+            // Host memory is no device memory, but its sharing stands in a checkpoint's way too.
+            let (device, size) = match entry.prop.location.device() {
+                Some(device) => (device, entry.size.max(span.len)),
+                None if entry.stays >= Some(Reason::Exported) => (Default::default(), 0),
+                None => continue,
+            };
+            inventory.add(
+                Tracked { kind: Kind::Handle, span, size, mapped: size, device },
+                entry.standing(*handle, loans),
+            );
+        }
+    }
+}

@@ -1,0 +1,315 @@
+//! One command's hold on the process. A coordinator says how far to walk, and however the session
+//! ends, the process is left where the command began or where it was to lead.
+
+use crate::{
+    Cause, DRIVER_IMAGE, Error, KeepImage, Lifecycle, Needs, Options, Phase, Report, Snapshot,
+    Stage, State,
+    lifecycle::Machine,
+    needs::{self, Footprint},
+    obstacles, placement,
+    quiesce::quiesce,
+};
+use gpuckpt_cuda::{Code, GpuPair, ProcessState};
+use gpuckpt_image::Room;
+use parking_lot::MutexGuard;
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
+
+/// `auto` keeps an image only if this share of each memory limit is still available beside it.
+const SPARE_SHARE: u64 = 4;
+
+/// A command that is under way.
+pub struct Session<'a> {
+    lifecycle: &'a Lifecycle,
+    machine: MutexGuard<'a, Machine>,
+    origin: Stage,
+    /// The command's start and its goal, the one nearer to running first.
+    ends: [Stage; 2],
+    options: Options,
+    /// Whether a borrower may have written to the device since the image was made.
+    stale: bool,
+    /// When the latest of `phases` ended.
+    clock: Instant,
+    phases: Vec<(Phase, Duration)>,
+}
+
+impl<'a> Session<'a> {
+    pub(crate) fn new(
+        lifecycle: &'a Lifecycle,
+        machine: MutexGuard<'a, Machine>,
+        goal: Stage,
+        options: Options,
+    ) -> Self {
+        let origin = machine.stage;
+        let start = if origin.is_passing() { Stage::Released } else { origin };
+        Self {
+            lifecycle,
+            machine,
+            origin,
+            ends: [start.min(goal), start.max(goal)],
+            options,
+            stale: (Stage::Copied..=Stage::Detached).contains(&origin),
+            clock: Instant::now(),
+            phases: Vec::new(),
+        }
+    }
+
+    /// How long the command's waits may take.
+    pub fn timeout(&self) -> Duration {
+        self.options.timeout.unwrap_or(self.lifecycle.config.timeout)
+    }
+
+    /// Refuses what would break on the way to the further end, and says what room that takes.
+    pub fn check_down(&self) -> Result<Needs, Error> {
+        let Lifecycle { memory, config, .. } = self.lifecycle;
+        let (stage, end) = (self.machine.stage, self.ends[1]);
+        if end <= stage.max(Stage::Locked) {
+            return Ok(Needs::default());
+        }
+        let checkpoint = end == Stage::Checkpointed;
+        guarded(Phase::Check, || {
+            if checkpoint && !memory.driver.can_checkpoint() {
+                return Err(Cause::OldDriver);
+            }
+            obstacles::check(memory, checkpoint, self.options.ignore_rdma || config.ignore_rdma)?;
+            let host_bytes = needs::on_host(memory, config, &self.machine, checkpoint)?;
+            Ok(Needs { host_bytes, host_rooms: Room::measure(), gpus: Vec::new() })
+        })
+    }
+
+    /// The same for the way to the nearer end.
+    pub fn check_up(&self) -> Result<Needs, Error> {
+        let (memory, machine, end) = (self.lifecycle.memory, &*self.machine, self.ends[0]);
+        if end >= machine.stage {
+            return Ok(Needs::default());
+        }
+        guarded(Phase::Check, || {
+            if end < Stage::Released {
+                machine.stash.check_owners(memory, &self.options.party)?;
+            }
+            Ok(Needs { gpus: needs::on_gpus(memory, machine, end)?, ..Needs::default() })
+        })
+    }
+
+    /// Closes the gate, and waits for the application to rest. Returns what still goes on after
+    /// `patience`. With `admit`, an application that is at rest first gets to launch once more.
+    pub fn drain(
+        &mut self,
+        patience: Duration,
+        admit: bool,
+    ) -> Result<Option<&'static str>, Error> {
+        let Lifecycle { memory, gate, .. } = *self.lifecycle;
+        let is_ours_to_close = self.origin == Stage::Running && self.ends[1] > Stage::Running;
+        if is_ours_to_close && admit && self.machine.stage == Stage::Locked {
+            self.machine.stage = Stage::Running;
+            gate.admit_one_launch(Instant::now() + patience);
+        }
+        if !is_ours_to_close || self.machine.stage > Stage::Running {
+            return Ok(None);
+        }
+        self.show(State::Suspending);
+        let until = Instant::now() + patience;
+        let stalled = self.timed(Phase::Drain, |session| {
+            quiesce(&mut session.machine.closed, memory, gate, until)
+        })?;
+        self.machine.stage = if stalled.is_none() { Stage::Locked } else { Stage::Running };
+        Ok(stalled)
+    }
+
+    /// Opens the gate in the middle of a drain.
+    pub fn reopen(&mut self) {
+        if self.origin == Stage::Running && self.machine.stage <= Stage::Locked {
+            (self.machine.stage, self.machine.closed) = (Stage::Running, None);
+        }
+    }
+
+    /// Walks away from running, as far as `to` or the further end. The drain must have ended.
+    pub fn down(&mut self, to: Stage) -> Result<(), Error> {
+        let target = to.min(self.ends[1]);
+        if target > self.machine.stage { self.walk(target, &[]) } else { Ok(()) }
+    }
+
+    /// Walks towards running, as far as `to` or the nearer end.
+    pub fn up(&mut self, to: Stage, device_map: &[GpuPair]) -> Result<(), Error> {
+        let target = to.max(self.ends[0]);
+        if target < self.machine.stage { self.walk(target, device_map) } else { Ok(()) }
+    }
+
+    /// Ends the session, and returns the state that it left.
+    pub fn leave(mut self) -> Snapshot {
+        self.settle();
+        self.lifecycle.snapshot()
+    }
+
+    /// Gets to an end, if it can. That never takes the driver's restore, which needs checked room.
+    fn settle(&mut self) {
+        let [near, far] = self.ends;
+        let on_device = self.machine.stage <= Stage::Detached;
+        // Those that share its memory settle at the same time, and can bar one way and then the other.
+        let tries = if on_device { &[near, far, near, far][..] } else { &[far, near] };
+        for &end in tries {
+            if !self.ends.contains(&self.machine.stage)
+                && let Err(error) = self.walk(end, &[])
+            {
+                tracing::error!("while settling, {error}");
+            }
+        }
+        if self.machine.stage == Stage::Running {
+            self.machine.closed = None;
+        }
+        if self.machine.stage <= Stage::Locked {
+            self.lifecycle.memory.loans.set_party(Vec::new());
+            if far > Stage::Locked {
+                self.keep_or_free_images();
+            }
+        }
+        self.publish();
+        // Nothing is left to do for a second call.
+        (self.origin, self.ends) = (self.machine.stage, [self.machine.stage; 2]);
+    }
+
+    fn walk(&mut self, target: Stage, device_map: &[GpuPair]) -> Result<(), Error> {
+        self.show(if target > self.machine.stage { State::Suspending } else { State::Resuming });
+        while let Some((phase, during, next)) = self.machine.stage.step_towards(target) {
+            self.machine.stage = during;
+            match phase {
+                Some(phase) => self.timed(phase, |session| session.step(phase, device_map))?,
+                None => self.machine.stash.end_cycle(self.lifecycle.memory.driver),
+            }
+            self.machine.stage = next;
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, phase: Phase, device_map: &[GpuPair]) -> Result<(), Cause> {
+        let Lifecycle { memory, config, progress, .. } = self.lifecycle;
+        let timeout = self.timeout();
+        let (machine, driver, copied) = (&mut *self.machine, memory.driver, &progress.copied_bytes);
+        match phase {
+            Phase::Check | Phase::Drain => return Err(Cause::WrongState),
+            Phase::CopyOut => machine.stash.save(memory, config, copied)?,
+            Phase::Detach => machine.stash.detach(memory)?,
+            Phase::Unmap => {
+                memory.loans.seal()?;
+                if self.stale {
+                    machine.stash.download(copied).inspect_err(|_| memory.loans.unseal())?;
+                    self.stale = false;
+                }
+                machine.stage = Stage::Unmapping;
+                machine.stash.unmap(memory)?;
+            }
+            Phase::Shrink => {
+                machine.footprint = Footprint::measure(memory, &machine.stash)?;
+                machine.shrunk.shrink(memory);
+            }
+            Phase::DriverLock => driver.lock_process(timeout)?,
+            Phase::DriverCheckpoint => {
+                let thread = driver.checkpoint_thread().unwrap_or_default();
+                DRIVER_IMAGE.during(thread, || driver.checkpoint_process())?;
+            }
+            Phase::DriverRestore => {
+                let restored = driver.restore_process(device_map);
+                // The driver turns a device map down before it starts.
+                let refused = |code| {
+                    !device_map.is_empty()
+                        && code != Code::OUT_OF_MEMORY
+                        && driver.process_state() == Ok(ProcessState::CHECKPOINTED)
+                };
+                machine.harmed = restored.is_err_and(|error| !refused(error.code));
+                restored?;
+                machine.footprint.follow(device_map);
+            }
+            Phase::DriverUnlock => driver.unlock_process()?,
+            Phase::Grow => machine.shrunk.grow(driver)?,
+            Phase::CopyIn => {
+                machine.stash.restore(memory, copied)?;
+                memory.loans.unseal();
+            }
+            Phase::Attach => machine.stash.attach(memory)?,
+            Phase::Open => machine.closed = None,
+        }
+        Ok(())
+    }
+
+    /// Runs a phase. Its time includes the wait for the other processes that came before it.
+    fn timed<T>(
+        &mut self,
+        phase: Phase,
+        work: impl FnOnce(&mut Self) -> Result<T, Cause>,
+    ) -> Result<T, Error> {
+        if self.phases.is_empty() {
+            placement::use_all_cores_of_the_process();
+            self.lifecycle.progress.copied_bytes.store(0, Relaxed);
+            self.note_time(Phase::Check);
+        }
+        self.lifecycle.progress.update(|now| now.phase = Some(phase));
+        let result = guarded(phase, || work(self));
+        self.note_time(phase);
+        result
+    }
+
+    fn note_time(&mut self, phase: Phase) {
+        let start = std::mem::replace(&mut self.clock, Instant::now());
+        match self.phases.last_mut() {
+            Some((last, time)) if *last == phase => *time += self.clock - start,
+            _ => self.phases.push((phase, self.clock - start)),
+        }
+    }
+
+    fn show(&self, state: State) {
+        self.lifecycle.progress.update(|now| now.state = state);
+    }
+
+    fn keep_or_free_images(&mut self) {
+        let has_room = || {
+            let rooms = Room::measure();
+            !rooms.is_empty() && rooms.iter().all(|room| room.available >= room.limit / SPARE_SHARE)
+        };
+        let setting = self.lifecycle.config.keep_image;
+        let auto = setting == KeepImage::Auto;
+        let keep = setting == KeepImage::Always || (auto && has_room());
+        DRIVER_IMAGE.tidy(keep, auto);
+        if !keep {
+            self.machine.stash.give_back();
+        } else if auto {
+            self.machine.stash.make_reclaimable();
+        }
+    }
+
+    fn publish(&mut self) {
+        let Machine { stage, ref stash, harmed, .. } = *self.machine;
+        let phases = std::mem::take(&mut self.phases);
+        let report = Report { bytes: stash.saved_bytes(), streams: stash.streams(), phases };
+        self.lifecycle.progress.update(|now| {
+            now.state = stage.state();
+            now.settled = now.state;
+            now.phase = None;
+            now.checkpointed = stage == Stage::Checkpointed;
+            now.harmed = harmed && now.checkpointed;
+            now.image_bytes = stash.image_bytes();
+            match (self.origin > Stage::Locked, stage > Stage::Locked) {
+                (false, true) if stage == self.ends[1] => now.last_suspend = Some(report),
+                (true, false) => {
+                    now.last_resume = Some(report);
+                    now.cycles += 1;
+                }
+                _ => {}
+            }
+        });
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.settle();
+    }
+}
+
+fn guarded<T>(phase: Phase, work: impl FnOnce() -> Result<T, Cause>) -> Result<T, Error> {
+    let _span = tracing::info_span!("phase", name = phase.name()).entered();
+    let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Cause::Panic));
+    result.map_err(|cause| Error { phase, cause })
+}

@@ -1,0 +1,175 @@
+//! The processes of one command, and how they take a step side by side.
+
+use gpuckpt_control::{
+    Client, ClientError, Failure, Joined, Needs, Reply, Request, State, Status, Step, Target,
+};
+use std::collections::BTreeMap;
+
+/// A request holds at most 4096 bytes, and a character takes at most 6.
+const MAX_ERROR_CHARS: usize = 640;
+
+/// Takes the steps of the calling process.
+pub type Steps<'a> = Box<dyn FnMut(Step) -> Reply + 'a>;
+
+/// Has the calling process join a party, without its socket.
+pub type Local<'a> = &'a dyn Fn(&Request, Vec<u32>) -> Result<Steps<'a>, Failure>;
+
+enum Link<'a> {
+    Remote(Joined),
+    Local(Steps<'a>),
+    /// It has ended or does not answer. If it lives, it finishes by itself.
+    Lost(Failure),
+}
+
+struct Member<'a> {
+    pid: u32,
+    link: Link<'a>,
+    /// Whether it takes no more steps but the last.
+    dropped_out: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Group<'a> {
+    members: Vec<Member<'a>>,
+    /// Set while going back, where a member's failure only makes it drop out.
+    pub forgiving: bool,
+}
+
+impl Link<'_> {
+    fn begin(&self, step: &Step) {
+        if let Self::Remote(joined) = self {
+            joined.begin(step);
+        }
+    }
+
+    fn finish(&mut self, step: Step) -> Result<Reply, Failure> {
+        match self {
+            Self::Remote(joined) => match joined.finish() {
+                Ok(reply) => Ok(reply),
+                Err(ClientError::Failed(failure)) => Err(failure),
+                Err(error) => {
+                    let failure = Failure::from(error);
+                    *self = Self::Lost(failure.clone());
+                    Err(failure)
+                }
+            },
+            Self::Local(take) => match take(step) {
+                Reply::Error(failure) => Err(failure),
+                reply => Ok(reply),
+            },
+            Self::Lost(failure) => Err(failure.clone()),
+        }
+    }
+}
+
+impl<'a> Group<'a> {
+    /// `pids` are in order, so that two commands never wait for each other's processes.
+    pub fn join(
+        &mut self,
+        request: &Request,
+        pids: &[u32],
+        local: Option<Local<'a>>,
+    ) -> Result<(), Failure> {
+        let names: Vec<_> = pids.iter().map(|&pid| Target(pid).own_name().ok()).collect();
+        for (&pid, own) in pids.iter().zip(&names) {
+            // A process knows the others by their pids in its own namespace.
+            let known =
+                names.iter().flatten().filter(|name| own.is_some_and(|own| own.0 == name.0));
+            let party = known.map(|name| name.1).collect();
+            let link = match local.filter(|_| pid == std::process::id()) {
+                Some(join) => join(request, party).map(Link::Local),
+                None => Client::new(pid).join(request, party).map(Link::Remote).map_err(Into::into),
+            };
+            let link = link.map_err(|failure| failure.of(pid))?;
+            self.members.push(Member { pid, link, dropped_out: false });
+        }
+        Ok(())
+    }
+
+    pub fn len(&self) -> usize {
+        self.members.len()
+    }
+
+    /// Has each member take the step that `step` gives for its pid, and waits for them all.
+    pub fn each(&mut self, step: impl Fn(u32) -> Step) -> Result<Vec<(u32, Reply)>, Failure> {
+        let mut taking: Vec<_> = self.members.iter_mut().filter(|m| !m.dropped_out).collect();
+        taking.iter().for_each(|member| member.link.begin(&step(member.pid)));
+        // The calling process works while the others do, and they are only waited for.
+        taking.sort_by_key(|member| !matches!(member.link, Link::Local(_)));
+        let (mut replies, mut first_failure) = (Vec::new(), None);
+        for member in taking {
+            match member.link.finish(step(member.pid)) {
+                Ok(reply) => replies.push((member.pid, reply)),
+                Err(failure) => {
+                    member.dropped_out = self.forgiving;
+                    first_failure.get_or_insert(failure.of(member.pid));
+                }
+            }
+        }
+        first_failure.filter(|_| !self.forgiving).map_or(Ok(replies), Err)
+    }
+
+    pub fn all(&mut self, step: &Step) -> Result<(), Failure> {
+        self.each(|_| step.clone()).map(drop)
+    }
+
+    pub fn check(&mut self, step: &Step) -> Result<Vec<Needs>, Failure> {
+        let needs = |(pid, reply)| match reply {
+            Reply::Needs(needs) => Ok(needs),
+            _ => Err(Failure::refusal("the reply is of the wrong kind").of(pid)),
+        };
+        self.each(|_| step.clone())?.into_iter().map(needs).collect()
+    }
+
+    /// Ends the command. A failure then also says where that has left the processes.
+    pub fn leave(mut self, result: Result<(), Failure>) -> Result<Vec<Status>, Failure> {
+        let alone = self.members.first().map(|member| member.pid).filter(|_| self.len() == 1);
+        let step = |pid| {
+            let text = |failure: &Failure| match failure.pid {
+                Some(other) if other != pid => failure.to_string(),
+                _ => failure.message.clone(),
+            };
+            let error = result.as_ref().err().map(text);
+            Step::Leave { error: error.map(|text| text.chars().take(MAX_ERROR_CHARS).collect()) }
+        };
+        self.members.iter().for_each(|member| member.link.begin(&step(member.pid)));
+        let (mut statuses, mut lost) = (Vec::new(), None);
+        for member in &mut self.members {
+            match member.link.finish(step(member.pid)) {
+                Ok(Reply::Status(status)) => statuses.push(status),
+                Ok(_) => {}
+                Err(failure) => lost = Some(failure.of(member.pid)),
+            }
+        }
+        let harmed =
+            lost.as_ref().is_some_and(|lost| lost.harmed) || statuses.iter().any(Status::is_harmed);
+        let Some(failure) = result.err().or(lost) else { return Ok(statuses) };
+        let pid = failure.pid.or(alone);
+        let outcome = match &statuses[..] {
+            [] => String::new(),
+            [only] if Some(only.pid) == pid => format!(". {}", only.outcome()),
+            all => format!(". {}", outcome(all)),
+        };
+        Err(Failure {
+            message: failure.message + &outcome,
+            harmed: harmed || failure.harmed,
+            pid,
+            ..failure
+        })
+    }
+}
+
+fn outcome(statuses: &[Status]) -> String {
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for status in statuses {
+        let label = match status.state {
+            _ if status.is_harmed() => "Not restored by the driver, and may need a restart",
+            State::Running => "Running on",
+            State::Locked => "Locked",
+            _ => "Suspended, and can be resumed",
+        };
+        groups.entry(label).or_default().push(status.pid.to_string());
+    }
+    let parts = groups.iter().map(|(label, pids)| format!("{label}: {}", pids.join(", ")));
+    parts.collect::<Vec<_>>().join(". ")
+}

@@ -1,0 +1,20 @@
+//! Takes one or more processes through a command, so that all succeed or all go back.
+//!
+//! The `gpuckpt` command runs this, and so does a process that gets a signal or a plain request.
+
+#![forbid(unsafe_code)]
+
+mod device_map;
+mod drain;
+mod gpus;
+mod group;
+mod procedure;
+mod room;
+mod tree;
+mod turn;
+
+pub use gpus::{Gpu, Survey, ask_nvidia_smi};
+pub use group::{Local, Steps};
+pub use procedure::carry_out;
+pub use tree::{Choice, choose};
+pub use turn::RUNTIME_DIR;

@@ -1,0 +1,106 @@
+//! This process's part in a command: it turns a coordinator's steps into the engine's.
+
+use crate::{report, runtime::Runtime, settings};
+use gpuckpt_control::{Failure, Mark, Reply, Request, Step};
+use gpuckpt_cuda::{GpuPair, Uuid};
+use gpuckpt_engine::{Command, Error, Options, Session, Stage};
+use std::time::Duration;
+
+/// If this is dropped before it has left, the process finishes the command by itself.
+pub struct Member {
+    runtime: &'static Runtime,
+    /// `None` once it has left.
+    session: Option<Session<'static>>,
+    checks_host: bool,
+    checks_gpus: bool,
+}
+
+impl Member {
+    pub fn join(
+        runtime: &'static Runtime,
+        request: &Request,
+        party: Vec<u32>,
+    ) -> Result<Self, Failure> {
+        let (mut options, mut forced) = (Options { party, ..Options::default() }, [false; 2]);
+        let (command, timeout_ms) = match *request {
+            Request::Suspend { keep_context, timeout_ms, ignore_rdma, force } => {
+                (options.ignore_rdma, forced[0]) = (ignore_rdma, force);
+                (Command::Suspend { keep_context }, timeout_ms)
+            }
+            Request::Resume { timeout_ms, force, .. } => {
+                forced[1] = force;
+                (Command::Resume, timeout_ms)
+            }
+            Request::Lock { timeout_ms } => (Command::Lock, timeout_ms),
+            Request::Checkpoint => (Command::Checkpoint, None),
+            Request::Restore { .. } => (Command::Restore, None),
+            Request::Unlock => (Command::Unlock, None),
+            _ => {
+                return Err(Failure::refusal(
+                    "only a command that changes the state can be joined",
+                ));
+            }
+        };
+        options.timeout = timeout_ms.map(|ms| Duration::from_millis(ms.min(u32::MAX.into())));
+        let session = runtime.lifecycle.join(command, options).map_err(report::failure)?;
+        let [checks_host, checks_gpus] = forced.map(|forced| settings::get().check_room && !forced);
+        Ok(Self { runtime, session: Some(session), checks_host, checks_gpus })
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.session.is_none()
+    }
+
+    pub fn take(&mut self, step: Step) -> Reply {
+        self.try_take(step).unwrap_or_else(Reply::Error)
+    }
+
+    fn try_take(&mut self, step: Step) -> Result<Reply, Failure> {
+        let session = self.session.as_mut().ok_or(Failure::refusal("the command has ended"))?;
+        let timeout = session.timeout();
+        let moved = |result: Result<(), Error>| result.map(|()| Reply::WaitingFor(None));
+        let needs = |needs| report::needs(needs, timeout, self.checks_host, self.checks_gpus);
+        match step {
+            Step::CheckDown => session.check_down().map(needs),
+            Step::CheckUp => session.check_up().map(needs),
+            Step::Drain { patience_ms, admit } => {
+                let stalled =
+                    session.drain(timeout.min(Duration::from_millis(patience_ms.into())), admit);
+                stalled.map(|what| Reply::WaitingFor(what.map(String::from)))
+            }
+            Step::Reopen => {
+                session.reopen();
+                moved(Ok(()))
+            }
+            Step::Down { to } => moved(session.down(stage(to))),
+            Step::Up { to, device_map } => moved(session.up(stage(to), &uuids(&device_map)?)),
+            Step::Leave { error } => return Ok(self.leave(error)),
+        }
+        .map_err(report::failure)
+    }
+
+    /// Ends the command, and keeps its failure for `status`.
+    pub fn leave(&mut self, error: Option<String>) -> Reply {
+        let lifecycle = &self.runtime.lifecycle;
+        let now = self.session.take().map_or_else(|| lifecycle.snapshot(), Session::leave);
+        let mut status = report::status(self.runtime, now);
+        status.last_error = error.map(|error| format!("{error}. {}", status.outcome()));
+        lifecycle.set_last_error(status.last_error.clone());
+        Reply::Status(status)
+    }
+}
+
+fn stage(mark: Mark) -> Stage {
+    match mark {
+        Mark::Running => Stage::Running,
+        Mark::Copied => Stage::Copied,
+        Mark::Detached => Stage::Detached,
+        Mark::Released => Stage::Released,
+        Mark::Checkpointed => Stage::Checkpointed,
+    }
+}
+
+fn uuids(device_map: &[[String; 2]]) -> Result<Vec<GpuPair>, Failure> {
+    let pairs = device_map.iter().map(|[old, new]| Some([Uuid::parse(old)?, Uuid::parse(new)?]));
+    pairs.collect::<Option<_>>().ok_or(Failure::refusal("the device map has a malformed UUID"))
+}

@@ -1,0 +1,171 @@
+"""Whatever fails and whenever, the processes keep every byte and can be cycled again."""
+
+import ctypes
+import itertools
+import signal
+
+import pytest
+
+from tests.sharing import Pair
+from tests.support import UNKNOWN, cycle, eventually, fill, intact, sim
+from tools.devkit import product
+from tools.devkit.cuda import Cuda, MiB
+from tools.devkit.product import gpuckpt
+
+pytestmark = [pytest.mark.sim, pytest.mark.timeout(300)]
+BEFORE = {"suspend": "running", "resume": "suspended"}
+AFTER = {"suspend": "suspended", "resume": "running"}
+
+
+def states(*pids):
+    return {gpuckpt("status", pid)["state"] for pid in pids}
+
+
+def of_every_kind(cu):
+    """An allocation, a handle that is mapped read-only, and pool memory."""
+    handle, address = cu.create(2 * MiB), cu.reserve(2 * MiB)
+    buffers = [cu.fill(cu.map(address, 2 * MiB, handle), 2 * MiB, 5)]
+    cu.cuCtxSynchronize()
+    cu.cuMemUnmap(address, 2 * MiB)
+    cu.map(address, 2 * MiB, handle, access=1)
+    return [*buffers, cu.fill(cu.get("cuMemAllocAsync", 2 * MiB, 0), 2 * MiB, 6), *cu.filled(8)]
+
+
+def sweep(command, pids, arm, has_struck, check):
+    """Runs the command with its first, second... failure point armed. Returns the failed phases."""
+    failed = set()
+    for nth in itertools.count(1):
+        if command == "resume":
+            gpuckpt("suspend", *pids)
+        arm(nth)
+        done = product.run(command, *pids)
+        struck = has_struck()
+        arm(0)
+        harmed = "cuCheckpointProcessRestore returned" in done.stderr
+        assert done.returncode in ({3} if harmed else {0, 1}), (nth, done)
+        assert states(*pids) == {(BEFORE if done.returncode else AFTER)[command]}, (nth, done)
+        failed |= {
+            word for word, next in itertools.pairwise(done.stderr.split()) if next == "failed:"
+        }
+        # The simulated driver lets a failed restore be tried again.
+        gpuckpt("resume", *pids)
+        check()
+        if not struck:
+            assert done.returncode == 0
+            return failed
+
+
+def sweep_driver_calls(command, program, pids, check):
+    def arm(nth):
+        program(sim, "Fail", "*", nth, UNKNOWN)
+        arm.at = program(sim, "Calls", "*") + nth
+
+    def held():
+        return program(sim, "Objects"), program(sim, "UsedBytes")
+
+    check()
+    before = held()
+    failed = sweep(command, pids, arm, lambda: program(sim, "Calls", "*") >= arm.at, check)
+    assert held() == before
+    return failed
+
+
+@pytest.mark.parametrize(
+    ("command", "phases"),
+    [
+        ("suspend", "check drain copy_out unmap shrink driver_lock driver_checkpoint"),
+        ("resume", "driver_restore driver_unlock grow copy_in"),
+    ],
+)
+def test_each_driver_call_fails_in_turn(start, command, phases):
+    def check():
+        assert intact(app, buffers)
+        cycle(app)
+        assert intact(app, buffers)
+
+    app = start(GPUCKPT_STREAMS=2, GPUCKPT_CHUNK_SIZE="16M")
+    buffers = app(of_every_kind) + app(Cuda.filled, 2 * MiB)
+    assert sweep_driver_calls(command, app, [app.pid], check) == set(phases.split())
+
+
+@pytest.mark.parametrize(("command", "phase"), [("suspend", "detach"), ("resume", "attach")])
+@pytest.mark.parametrize("member", [0, 1])
+def test_each_driver_call_of_one_member_fails_in_turn(start, command, phase, member):
+    pair = Pair(start(GPUCKPT_STREAMS=1), start(GPUCKPT_STREAMS=1))
+    assert phase in sweep_driver_calls(command, pair.programs[member], pair.pids, pair.check)
+
+
+@pytest.mark.parametrize(
+    ("command", "phases"), [("suspend", "drain copy_out"), ("resume", "copy_in")]
+)
+def test_each_host_allocation_and_thread_fails_in_turn(start, build, command, phases):
+    def countdown(cu):
+        return ctypes.c_int.in_dll(ctypes.CDLL(None), "fail_in")
+
+    def arm(nth):
+        app(lambda cu: setattr(countdown(cu), "value", nth))
+
+    def check():
+        assert intact(app, buffers)
+        cycle(app)
+        assert intact(app, buffers)
+
+    preload = f"{product.SHIM}:{build('host_faults', shared=True)}"
+    app = start(LD_PRELOAD=preload, GPUCKPT_KEEP_IMAGE=0, GPUCKPT_STREAMS=2)
+    buffers = fill(app)
+    failed = sweep(command, [app.pid], arm, lambda: app(lambda cu: countdown(cu).value) <= 0, check)
+    assert failed == set(phases.split())
+
+
+PAUSES = [
+    ("suspend", "check", "cuDeviceGetCount"),
+    ("suspend", "drain", "cuCtxSynchronize"),
+    ("suspend", "copy_out", "cuMemcpyDtoHAsync_v2"),
+    ("suspend", "detach", "cuMemUnmap"),
+    ("suspend", "unmap", "cuMemRelease"),
+    ("suspend", "shrink", "cuCtxSetLimit"),
+    ("suspend", "driver_lock", "cuCheckpointProcessLock"),
+    ("suspend", "driver_checkpoint", "cuCheckpointProcessCheckpoint"),
+    ("resume", "check", "cuCheckpointProcessGetState"),
+    ("resume", "driver_restore", "cuCheckpointProcessRestore"),
+    ("resume", "driver_unlock", "cuCheckpointProcessUnlock"),
+    ("resume", "grow", "cuCtxSetLimit"),
+    ("resume", "copy_in", "cuMemcpyHtoDAsync_v2"),
+    ("resume", "attach", "cuMemImportFromShareableHandle"),
+]
+
+
+def interrupt(spawn, pair, command, phase, call, how):
+    """Sends a signal to the controller while the second program is in a phase."""
+    held = pair.programs[1]
+    if command == "resume":
+        gpuckpt("suspend", *pair.pids)
+    before = held(sim, "Calls", call)
+    held(sim, "Pause", call, True)
+    controller = spawn(product.COMMAND, command, *map(str, pair.pids), preload=False)
+    eventually(lambda: held(sim, "Calls", call) > before)
+    assert (gpuckpt("status", held.pid)["phase"] or "check") == phase
+    controller.send_signal(how)
+    held(sim, "Pause", call, False)
+    eventually(
+        lambda: all("went away" in (s["last_error"] or "") for s in gpuckpt("status", *pair.pids))
+    )
+    for status in gpuckpt("status", *pair.pids):
+        assert (status["state"], status["context_kept"]) in {
+            ("running", False),
+            ("suspended", False),
+        }
+    gpuckpt("resume", *pair.pids)
+    pair.check()
+    gpuckpt("suspend", *pair.pids)
+    gpuckpt("resume", *pair.pids)
+    pair.check()
+
+
+@pytest.mark.parametrize(("command", "phase", "call"), PAUSES)
+def test_the_controller_is_killed_in_each_phase(start, spawn, command, phase, call):
+    interrupt(spawn, Pair(start(), start()), command, phase, call, signal.SIGKILL)
+
+
+def test_a_controller_that_is_stopped_does_not_keep_the_gates_closed(start, spawn):
+    interrupt(spawn, Pair(start(), start()), *PAUSES[2], signal.SIGSTOP)
