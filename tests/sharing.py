@@ -38,11 +38,15 @@ def export_handle(cu):
     cu.handle = cu.create(6 * MiB, handle_types=1)
     buffer = cu.fill(cu.map(cu.reserve(6 * MiB), 6 * MiB, cu.handle), 6 * MiB, 1)
     cu.cuCtxSynchronize()
-    cu.descriptor = cu.get("cuMemExportToShareableHandle", cu.handle, 1, 0)
+    export_again(cu)
     return buffer
 
 
-def import_exported(owner, borrower, buffer):
+def export_again(cu):
+    cu.descriptor = cu.get("cuMemExportToShareableHandle", cu.handle, 1, 0)
+
+
+def import_exported(owner, borrower, buffer, keep=False):
     """Passes the owner's latest descriptor, and returns the buffer as the borrower sees it."""
 
     def listen(cu):
@@ -56,9 +60,10 @@ def import_exported(owner, borrower, buffer):
 
     def receive(cu):
         with cu.listener:
-            (descriptor,) = socket.recv_fds(cu.listener, 1, 1)[1]
-        cu.handle = cu.get("cuMemImportFromShareableHandle", descriptor, 1)
-        os.close(descriptor)
+            (cu.descriptor,) = socket.recv_fds(cu.listener, 1, 1)[1]
+        cu.handle = cu.get("cuMemImportFromShareableHandle", cu.descriptor, 1)
+        if not keep:
+            os.close(cu.descriptor)
         return buffer._replace(address=cu.map(cu.reserve(buffer.size), buffer.size, cu.handle))
 
     name = f"\0{uuid.uuid4()}"

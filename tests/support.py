@@ -1,6 +1,7 @@
 """Helpers of the end-to-end tests. Those that take `cu` run inside a program."""
 
 import ctypes
+import os
 import threading
 import time
 
@@ -22,6 +23,10 @@ def eventually(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)
+
+
+def socket_name(pid):
+    return f"\0gpuckpt/{os.stat(f'/proc/{pid}/ns/pid').st_ino}/{pid}"
 
 
 def status(app):

@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from tests.support import TRACKED, cycle, fill, intact, sim, status
+from tests.support import TRACKED, cycle, fill, intact, sim, socket_name, status
 from tools.devkit import product
 from tools.devkit.product import COMMAND, SHIM, gpuckpt
 
@@ -121,10 +121,6 @@ def test_a_terminal_gets_a_progress_bar(app):
             shown += os.read(screen, 4096)
         app(sim, "Pause", "cuMemUnmap", False)
     assert command.returncode == 0
-
-
-def socket_name(pid):
-    return f"\0gpuckpt/{os.stat(f'/proc/{pid}/ns/pid').st_ino}/{pid}"
 
 
 def exchange(name, *pieces):

@@ -235,16 +235,30 @@ def test_a_drain_that_timed_out_does_not_ruin_the_next_capture(app):
     assert app(capture) == 0
 
 
+def block_stream_until_a_later_call(cu):
+    libc, cu.semaphore = ctypes.CDLL(None), ctypes.create_string_buffer(32)
+    libc.sem_init(cu.semaphore, 0, 0)
+    cu.cuLaunchHostFunc(cu.stream(), libc.sem_wait, cu.semaphore)
+
+
+def unblock(cu):
+    cu.free_bytes()
+    ctypes.CDLL(None).sem_post(cu.semaphore)
+
+
+def test_a_drain_that_timed_out_does_not_hold_a_capture_until_the_kernel_ends(app):
+    def capture(cu):
+        stream = cu.stream()
+        cu.cuStreamBeginCapture_v2(stream, support.RELAXED)
+        return end_capture(cu, stream)[0]
+
+    app(block_stream_until_a_later_call)
+    assert "work on the GPU" in product.run("suspend", app.pid, "--timeout", "50ms").stderr
+    assert app(capture) == 0
+    app(unblock)
+
+
 def test_work_that_waits_for_a_parked_thread_still_drains(app):
-    def block_stream_until_a_later_call(cu):
-        libc, cu.semaphore = ctypes.CDLL(None), ctypes.create_string_buffer(32)
-        libc.sem_init(cu.semaphore, 0, 0)
-        cu.cuLaunchHostFunc(cu.stream(), libc.sem_wait, cu.semaphore)
-
-    def unblock(cu):
-        cu.free_bytes()
-        ctypes.CDLL(None).sem_post(cu.semaphore)
-
     buffers = fill(app)
     app(block_stream_until_a_later_call)
     app.process.send_signal(signal.SIGUSR1)

@@ -1,13 +1,15 @@
 """A process ends promptly while it is suspended."""
 
+import ctypes
 import signal
 import sys
+import threading
 import time
 
 import pytest
 
-from tests.support import DEINITIALIZED, cycle, eventually, status
-from tools.devkit.product import gpuckpt
+from tests.support import DEINITIALIZED, cycle, eventually, sim, status
+from tools.devkit.product import COMMAND, gpuckpt
 
 PYTHON = """
 import atexit, signal, sys, time
@@ -102,10 +104,28 @@ def test_an_exit_handler_that_never_returns_is_cut_short(spawn, fill_gpu):
     assert end(program, None) == (7, [DEINITIALIZED] * 2)
 
 
+@pytest.mark.sim
+def test_sigterm_outlasts_a_suspend_that_outlasts_the_timeout(start, spawn):
+    app = start(GPUCKPT_TIMEOUT="200ms")
+    app(
+        lambda cu: signal.signal(
+            signal.SIGTERM, lambda *_: sys.exit(cu.code("cuCtxSynchronize") + 7)
+        )
+    )
+    app(sim, "Pause", "cuCheckpointProcessLock", True)
+    spawn(COMMAND, "suspend", str(app.pid), preload=False)
+    eventually(lambda: app(sim, "Calls", "cuCheckpointProcessLock"))
+    app(
+        lambda cu: threading.Timer(
+            0.8, sim, (cu, "Pause", "cuCheckpointProcessLock", False)
+        ).start()
+    )
+    app.process.terminate()
+    assert app.process.wait(15) == 7
+
+
 def test_the_applications_handlers_are_its_own_again_after_a_resume(app):
     def handler(cu):
-        import ctypes
-
         action = (ctypes.c_uint64 * 19)()
         ctypes.CDLL(None).sigaction(signal.SIGINT, None, action)
         return action[0]

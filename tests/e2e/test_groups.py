@@ -1,12 +1,25 @@
 """Several processes that are suspended as one, and the memory that they share."""
 
 import ctypes
+import json
 import os
+import signal
+import socket
+import struct
 import time
 
 import pytest
 
-from tests.sharing import Pair, export_handle, import_exported, share, share_handle, write
+from tests.sharing import (
+    Pair,
+    export,
+    export_again,
+    export_handle,
+    import_exported,
+    share,
+    share_handle,
+    write,
+)
 from tests.support import (
     UNKNOWN,
     cycle,
@@ -16,6 +29,7 @@ from tests.support import (
     intact,
     refusal,
     sim,
+    socket_name,
     status,
 )
 from tools.devkit import product
@@ -87,7 +101,62 @@ def test_a_borrower_whose_owner_has_ended_is_told_so(start):
     gpuckpt("suspend", owner.pid, borrower.pid)
     owner.process.kill()
     owner.process.wait()
-    assert "that process has ended" in product.run("resume", borrower.pid).stderr
+    lost = product.run("resume", borrower.pid)
+    assert lost.returncode == 3 and "that process has ended" in lost.stderr
+
+
+def held_in_copy_out(spawn, held, *others):
+    """Starts to suspend the programs, and returns the command once the first is in its copy."""
+    held(sim, "Pause", "cuMemcpyDtoHAsync_v2", True)
+    pids = (str(program.pid) for program in (held, *others))
+    command = spawn(product.COMMAND, "suspend", *pids, preload=False)
+    for program in (held, *others):
+        eventually(lambda program=program: program(sim, "Calls", "cuMemcpyDtoHAsync_v2"))
+    return command
+
+
+@pytest.mark.sim
+def test_a_borrower_keeps_the_memory_of_an_owner_that_dies_during_the_copies(start, spawn):
+    owner, borrower = start(), start()
+    buffers = [share(owner, borrower)[1], *fill(borrower)]
+    command = held_in_copy_out(spawn, borrower, owner)
+    eventually(lambda: status(owner)["copied_bytes"] == 6 * MiB)
+    time.sleep(0.1)
+    owner.process.kill()
+    owner.process.wait()
+    borrower(sim, "Pause", "cuMemcpyDtoHAsync_v2", False)
+    assert command.wait() == 3 and intact(borrower, buffers)
+
+
+@pytest.mark.sim
+def test_what_a_member_wrote_after_it_gave_up_on_a_stopped_command_is_kept(start, spawn):
+    owner, borrower = start(), start()
+    (ours, theirs), _ = share(owner, borrower), fill(borrower)
+    owner(sim, "Pause", "cuMemHostUnregister", True)
+    command = held_in_copy_out(spawn, owner, borrower)
+    command.send_signal(signal.SIGSTOP)
+    owner(sim, "Pause", "cuMemcpyDtoHAsync_v2", False)
+    borrower(write, theirs, 9)
+    borrower(lambda cu: cu.cuIpcCloseMemHandle(theirs.address))
+    command.send_signal(signal.SIGCONT)
+    owner(sim, "Pause", "cuMemHostUnregister", False)
+    assert command.wait() == 1 and intact(owner, [ours._replace(seed=9)])
+
+
+def test_a_loan_whose_answer_never_arrived_does_not_hold_a_group_back(start):
+    def ask_and_ignore(cu, name, request):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(name)
+            connection.sendall(json.dumps(request).encode() + b"\n")
+            return connection.recv(4096)
+
+    owner, borrower = start(), start()
+    buffer, handle = owner(export)
+    _, _, address, id_ = struct.unpack("4Q32x", handle)
+    request = {"version": 1, "command": "share", "address": address, "id": id_}
+    assert b"shared" in borrower(ask_and_ignore, socket_name(owner.pid), request)
+    cycle_all(owner, borrower)
+    assert intact(owner, [buffer])
 
 
 def test_an_owner_does_not_leave_a_borrower_behind_on_old_memory(start):
@@ -96,6 +165,7 @@ def test_an_owner_does_not_leave_a_borrower_behind_on_old_memory(start):
     gpuckpt("suspend", borrower.pid, "--keep-context")
     refused = product.run("suspend", owner.pid, borrower.pid, "--keep-context")
     assert f"process {borrower.pid} still has" in refused.stderr
+    assert f"suspended without process {owner.pid}" in refusal(owner, borrower.pid)
     gpuckpt("resume", borrower.pid)
     owner(write, ours, 9)
     assert intact(borrower, [theirs._replace(seed=9)])
@@ -134,10 +204,31 @@ def test_a_descriptor_that_the_owner_keeps_follows_the_memory(start):
     assert intact(plain, [import_exported(owner, plain, ours)._replace(seed=9)])
 
 
-def test_an_export_that_no_preloaded_process_has_imported_is_refused(start):
-    owner, plain = start(), start(preload=False)
-    import_exported(owner, plain, owner(export_handle))
-    assert "not preloaded" in refusal(owner, start().pid)
+def test_a_descriptor_that_a_borrower_keeps_follows_the_memory(start):
+    owner, borrower, plain = start(), start(), start(preload=False)
+    ours = owner(export_handle)
+    import_exported(owner, borrower, ours, keep=True)
+    cycle_all(owner, borrower)
+    owner(write, ours, 9)
+    assert intact(plain, [import_exported(borrower, plain, ours)._replace(seed=9)])
+
+
+def test_each_export_must_have_been_imported_by_a_preloaded_process(start):
+    owner, plain, borrowers = start(), start(preload=False), [start(), start()]
+    ours = owner(export_handle)
+    import_exported(owner, plain, ours)
+    owner(export_again)
+    for borrower in borrowers:
+        import_exported(owner, borrower, ours)
+    assert "not preloaded" in refusal(owner, *(borrower.pid for borrower in borrowers))
+
+
+@pytest.mark.sim
+def test_borrowed_memory_behind_an_array_is_refused_first(start):
+    owner, borrower = start(), start()
+    share_handle(owner, borrower)
+    borrower(lambda cu: cu.cuMemMapArrayAsync(struct.pack("56xIIQ24x", 1, 0, cu.handle), 1, 0))
+    assert "each process by itself" in refusal(owner, borrower.pid, "--keep-context")
 
 
 def test_an_imported_event_is_refused_until_it_is_destroyed(start):

@@ -91,6 +91,20 @@ def test_of_two_resumes_that_race_for_one_place_one_is_refused(fill_gpu, start, 
 
 
 @pytest.mark.sim
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGSTOP], ids=["ended", "stopped"])
+def test_a_turn_lasts_as_long_as_the_restore_whatever_becomes_of_the_command(start, spawn, how):
+    first, second = start(), start()
+    gpuckpt("suspend", first.pid, second.pid)
+    first(sim, "Pause", "cuCheckpointProcessRestore", True)
+    command = spawn(product.COMMAND, "resume", str(first.pid), preload=False)
+    eventually(lambda: first(sim, "Calls", "cuCheckpointProcessRestore"))
+    command.send_signal(how)
+    assert "for another resume" in product.run("resume", second.pid, "--timeout=200ms").stderr
+    first(sim, "Pause", "cuCheckpointProcessRestore", False)
+    assert gpuckpt("resume", second.pid)["state"] == "running"
+
+
+@pytest.mark.sim
 def test_members_on_one_gpu_must_fit_together(fill_gpu, start):
     pids = [start().pid, start().pid]
     fill_gpu(leave=130 * MiB)
@@ -122,8 +136,8 @@ def test_without_nvml_a_resume_is_refused_unless_forced(start, tmp_path):
 def test_a_runtime_folder_that_cannot_be_used_does_not_keep_a_process_away(app, runtime_dir):
     runtime_dir.touch()
     gpuckpt("suspend", app.pid, "--keep-context")
-    done = product.run("resume", app.pid)
-    assert done.returncode == 0 and "set GPUCKPT_RUNTIME_DIR" in done.stderr
+    gpuckpt("resume", app.pid)
+    assert "set GPUCKPT_RUNTIME_DIR" in app.stderr()
 
 
 LIMITS = {

@@ -5,7 +5,7 @@ import pytest
 from tests.sharing import share
 from tests.support import cycle, fill, intact, refusal, status
 from tools.devkit import product
-from tools.devkit.cuda import Cuda
+from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt
 
 
@@ -49,6 +49,17 @@ def test_a_process_that_the_stock_tool_holds_is_left_to_it(app, stock):
     stock(app, "Restore Unlock")
     cycle(app)
     assert intact(app, buffers)
+
+
+def test_status_answers_while_a_memory_call_waits_in_the_driver(app, stock):
+    tracked = fill(app) and status(app)["tracked_bytes"]
+    handle, address = app(Cuda.create, 2 * MiB), app(Cuda.reserve, 2 * MiB)
+    assert status(app)["tracked_bytes"] == tracked + 2 * MiB
+    stock(app, "Lock")
+    app.send(Cuda.map, address, 2 * MiB, handle)
+    assert not app.is_done(wait=0.2) and status(app)["tracked_bytes"] == tracked + 2 * MiB
+    stock(app, "Unlock")
+    assert app.result() == address
 
 
 def test_status_says_whether_the_stock_tool_is_safe(start):

@@ -144,7 +144,7 @@ def interrupt(spawn, pair, command, phase, call, how):
     held(sim, "Pause", call, True)
     controller = spawn(product.COMMAND, command, *map(str, pair.pids), preload=False)
     eventually(lambda: held(sim, "Calls", call) > before)
-    assert (gpuckpt("status", held.pid)["phase"] or "check") == phase
+    assert gpuckpt("status", held.pid)["phase"] == phase
     controller.send_signal(how)
     held(sim, "Pause", call, False)
     eventually(

@@ -94,7 +94,7 @@ impl Request {
 /// The memory that an IPC handle or an exported descriptor names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Loan {
-    /// Its address in the owner, or 0 for a descriptor.
+    /// Its address in the owner, or for a descriptor the number of the export.
     pub address: u64,
     /// Its id.
     pub id: u64,
@@ -228,7 +228,7 @@ pub struct Status {
 }
 
 impl Status {
-    /// Whether the driver's restore has failed.
+    /// Whether the driver's restore has failed, or memory that it has borrowed is gone.
     pub fn is_harmed(&self) -> bool {
         self.cuda_state == 3
     }
@@ -236,9 +236,7 @@ impl Status {
     /// A sentence on where a failed command has left the process.
     pub fn outcome(&self) -> &'static str {
         match self.state {
-            _ if self.is_harmed() => {
-                "The driver could not restore the process, which may need a restart"
-            }
+            _ if self.is_harmed() => "The process could not be restored, and may need a restart",
             State::Running => "The process runs on",
             State::Locked => "The process is locked, with its memory on the GPU",
             _ => "The process is suspended, and can be resumed",

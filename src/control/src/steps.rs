@@ -16,6 +16,13 @@ pub enum Step {
     CheckDown,
     /// The same for coming back.
     CheckUp,
+    /// Hold the turn on these GPUs until the command ends.
+    Claim {
+        /// Their UUIDs, in order.
+        gpus: Vec<String>,
+        /// Whether to wait for other commands, or to share what a member already holds.
+        first: bool,
+    },
     /// Close the gate, and wait for the application to rest.
     Drain {
         /// How long to wait before the answer.

@@ -1,6 +1,6 @@
 //! Reads values as people type them, and writes them for people. An error says what was expected.
 
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
 /// Drops the spaces, carriage returns and quotes that env files leave around a value.
 pub fn unquote(text: &str) -> &str {
@@ -51,11 +51,6 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     };
     let seconds = quantity(text, factor).filter(|seconds| (0.001..=86_400.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("a time from 1ms to 24h, such as 30s")
-}
-
-/// A folder that means the same in every process.
-pub fn folder(text: &str) -> Result<PathBuf, &'static str> {
-    Some(PathBuf::from(unquote(text))).filter(|path| path.is_absolute()).ok_or("an absolute path")
 }
 
 /// `OLD=NEW`, or several with commas between.

@@ -91,6 +91,7 @@ entry_points! {
         cuCtxPushCurrent_v2(context: Context);
         cuCtxPopCurrent_v2(context: &mut Context);
         cuCtxSynchronize();
+        cuCtxRecordEvent(context: Context, event: Event);
         cuCtxGetFlags(flags: &mut u32);
         cuCtxSetFlags(flags: u32);
         cuCtxGetLimit(value: &mut usize, limit: u32);

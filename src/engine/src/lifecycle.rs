@@ -6,7 +6,10 @@ use crate::{
 };
 use gpuckpt_cuda::ProcessState;
 use parking_lot::Mutex;
-use std::time::Duration;
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::Duration,
+};
 
 /// What a command sets beside the [`Config`].
 #[derive(Clone, Debug, Default)]
@@ -61,16 +64,33 @@ impl Lifecycle {
     ///
     /// A session changes its thread's affinity, so the thread must be gpuckpt's own.
     pub fn join(&self, command: Command, options: Options) -> Result<Session<'_>, Error> {
-        let refuse = |cause| Error { phase: Phase::Check, cause };
         let timeout = options.timeout.unwrap_or(self.config.timeout);
-        let mut machine = self.machine.try_lock_for(timeout).ok_or(refuse(Cause::Busy(timeout)))?;
-        self.follow_the_driver(&mut machine).map_err(refuse)?;
-        let goal = machine.stage.goal(command).ok_or(refuse(Cause::WrongState))?;
+        let mut machine = self
+            .machine
+            .try_lock_for(timeout)
+            .ok_or(Error { phase: Phase::Check, cause: Cause::Busy(timeout) })?;
+        let goal = self.guarded(Phase::Check, || {
+            self.follow_the_driver(&mut machine)?;
+            machine.stage.goal(command).ok_or(Cause::WrongState)
+        });
+        let goal = goal.inspect_err(|_| self.progress.update(|now| now.phase = None))?;
         // What is in the image was chosen for the party that began the cycle.
         if machine.stage <= Stage::Locked {
             self.memory.loans.set_party(options.party.clone());
         }
         Ok(Session::new(self, machine, goal, options))
+    }
+
+    /// Runs a phase where `status` and the log show it, and turns a panic into its failure.
+    pub(crate) fn guarded<T>(
+        &self,
+        phase: Phase,
+        work: impl FnOnce() -> Result<T, Cause>,
+    ) -> Result<T, Error> {
+        self.progress.update(|now| now.phase = Some(phase));
+        let _span = tracing::info_span!("phase", name = phase.name()).entered();
+        let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Cause::Panic));
+        result.map_err(|cause| Error { phase, cause })
     }
 
     /// Picks up from where an outside caller of the driver's checkpoint API has left the process.

@@ -37,6 +37,18 @@ pub enum Obstacle {
          --tree, or use --keep-context, which leaves the shared memory on the GPU"
     )]
     Outsider(u32),
+    /// Which memory moves is settled when the first suspend saves it.
+    #[error(
+        "it was suspended without process {0}, with which it shares GPU memory; \
+         resume it, then suspend both"
+    )]
+    SuspendedApart(u32),
+    /// Borrowed memory is in a use that gpuckpt cannot undo and redo.
+    #[error(
+        "it has exported another process's memory again, or put it behind an array; \
+         suspend each process by itself with --keep-context"
+    )]
+    PinnedImport,
     /// The event lies in another process's memory.
     #[error(
         "it has another process's event open, which the driver cannot checkpoint; \
@@ -52,7 +64,12 @@ pub enum Obstacle {
 }
 
 /// Fails if the process cannot give up its memory, or with `checkpoint` its contexts too.
-pub(crate) fn check(memory: &Memory, checkpoint: bool, ignore_rdma: bool) -> Result<(), Obstacle> {
+pub(crate) fn check(
+    memory: &Memory,
+    checkpoint: bool,
+    ignore_rdma: bool,
+    party: &[u32],
+) -> Result<(), Obstacle> {
     if let Some(device) = (!ignore_rdma).then(open_rdma_device).flatten() {
         return Err(Obstacle::RdmaDevice(device));
     }
@@ -60,7 +77,11 @@ pub(crate) fn check(memory: &Memory, checkpoint: bool, ignore_rdma: bool) -> Res
         return Err(Obstacle::Graphics);
     }
     let inventory = memory.inventory();
-    let shared = inventory.outsider.map_or(Obstacle::Shared, Obstacle::Outsider);
+    let shared = match inventory.outsider {
+        Some(pid) if party.contains(&pid) => Obstacle::SuspendedApart(pid),
+        Some(pid) => Obstacle::Outsider(pid),
+        None => Obstacle::Shared,
+    };
     let obstacle = |reason| match reason {
         Reason::DmaBuf => Some(Obstacle::DmaBuf),
         Reason::Multicast => Some(Obstacle::Multicast),
@@ -74,7 +95,7 @@ pub(crate) fn check(memory: &Memory, checkpoint: bool, ignore_rdma: bool) -> Res
     obstacles
         .min_by_key(|found| [&shared, &Obstacle::Managed].contains(&found))
         .or((checkpoint && memory.has_imported_events()).then_some(Obstacle::ImportedEvent))
-        .map_or(Ok(()), Err)
+        .map_or_else(|| memory.borrowed_blocks().map(drop), Err)
 }
 
 /// Memory is registered with a NIC through these files, behind every hook.

@@ -101,7 +101,7 @@ pub struct Snapshot {
     pub state: State,
     /// The state before the command that is under way, if one is.
     pub settled: State,
-    /// Whether the driver's restore failed, and has not succeeded since.
+    /// Whether the driver's restore failed and has not succeeded since, or borrowed memory is gone.
     pub harmed: bool,
     /// The step under way.
     pub phase: Option<Phase>,

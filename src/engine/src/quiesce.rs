@@ -1,7 +1,7 @@
 //! Brings the application to rest: no capture open, no call in flight, no work on any GPU.
 
 use crate::{Cause, Memory, sync_lock::Hold};
-use gpuckpt_cuda::CallError;
+use gpuckpt_cuda::{CallError, Code, Context, Driver, insist};
 use std::{
     sync::{
         Arc,
@@ -10,6 +10,8 @@ use std::{
     thread,
     time::{Duration, Instant},
 };
+
+const POLL: Duration = Duration::from_micros(100);
 
 /// Holds the application's driver calls.
 pub trait Gate: Sync {
@@ -75,7 +77,7 @@ fn wait_until_idle(gate: &dyn Gate, give_up: Instant) -> bool {
         if Instant::now() >= give_up {
             return false;
         }
-        thread::sleep(Duration::from_micros(100));
+        thread::sleep(POLL);
     }
     true
 }
@@ -88,7 +90,12 @@ fn start_synchronize(
     let (driver, contexts) = (memory.driver, memory.contexts.live()?);
     let (sender, done) = mpsc::channel();
     let synchronize = move || {
-        let result = contexts.iter().try_for_each(|&(context, _)| driver.synchronize(context));
+        let is_abandoned = || Arc::strong_count(&hold) == 1;
+        let result = contexts.iter().try_for_each(|&(context, _)| {
+            // If this fails, the synchronise does the waiting and gives the reason.
+            let _ = poll_until_idle(driver, context, is_abandoned);
+            if is_abandoned() { Ok(()) } else { driver.synchronize(context) }
+        });
         drop(hold);
         let _ = sender.send(result);
     };
@@ -96,4 +103,22 @@ fn start_synchronize(
         Ok(_) => Ok(done),
         Err(source) => Err(Cause::Host { what: "a thread".into(), source }),
     }
+}
+
+/// A synchronise cannot be given up, and no capture can begin while one runs. This wait can.
+fn poll_until_idle(
+    driver: &Driver,
+    context: Context,
+    give_up: impl Fn() -> bool,
+) -> Result<(), CallError> {
+    driver.in_context(context, || {
+        let event = driver.event()?;
+        let is_busy =
+            || driver.cuEventQuery(event).is_err_and(|error| error.code == Code::NOT_READY);
+        let recorded = driver.cuCtxRecordEvent(context, event);
+        while recorded.is_ok() && is_busy() && !give_up() {
+            thread::sleep(POLL);
+        }
+        insist(|| driver.cuEventDestroy_v2(event))
+    })
 }

@@ -13,7 +13,6 @@ use gpuckpt_cuda::{Code, GpuPair, ProcessState};
 use gpuckpt_image::Room;
 use parking_lot::MutexGuard;
 use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
@@ -29,8 +28,6 @@ pub struct Session<'a> {
     /// The command's start and its goal, the one nearer to running first.
     ends: [Stage; 2],
     options: Options,
-    /// Whether a borrower may have written to the device since the image was made.
-    stale: bool,
     /// When the latest of `phases` ended.
     clock: Instant,
     phases: Vec<(Phase, Duration)>,
@@ -45,13 +42,14 @@ impl<'a> Session<'a> {
     ) -> Self {
         let origin = machine.stage;
         let start = if origin.is_passing() { Stage::Released } else { origin };
+        // Its borrowers may have run since the last command.
+        lifecycle.memory.loans.set_disturbed(true);
         Self {
             lifecycle,
             machine,
             origin,
             ends: [start.min(goal), start.max(goal)],
             options,
-            stale: (Stage::Copied..=Stage::Detached).contains(&origin),
             clock: Instant::now(),
             phases: Vec::new(),
         }
@@ -70,11 +68,12 @@ impl<'a> Session<'a> {
             return Ok(Needs::default());
         }
         let checkpoint = end == Stage::Checkpointed;
-        guarded(Phase::Check, || {
+        self.lifecycle.guarded(Phase::Check, || {
             if checkpoint && !memory.driver.can_checkpoint() {
                 return Err(Cause::OldDriver);
             }
-            obstacles::check(memory, checkpoint, self.options.ignore_rdma || config.ignore_rdma)?;
+            let ignore_rdma = self.options.ignore_rdma || config.ignore_rdma;
+            obstacles::check(memory, checkpoint, ignore_rdma, &self.options.party)?;
             let host_bytes = needs::on_host(memory, config, &self.machine, checkpoint)?;
             Ok(Needs { host_bytes, host_rooms: Room::measure(), gpus: Vec::new() })
         })
@@ -86,7 +85,7 @@ impl<'a> Session<'a> {
         if end >= machine.stage {
             return Ok(Needs::default());
         }
-        guarded(Phase::Check, || {
+        self.lifecycle.guarded(Phase::Check, || {
             if end < Stage::Released {
                 machine.stash.check_owners(memory, &self.options.party)?;
             }
@@ -191,12 +190,15 @@ impl<'a> Session<'a> {
         match phase {
             Phase::Check | Phase::Drain => return Err(Cause::WrongState),
             Phase::CopyOut => machine.stash.save(memory, config, copied)?,
-            Phase::Detach => machine.stash.detach(memory)?,
+            Phase::Detach => {
+                // The mappings are then the last hold on the memory.
+                machine.stash.check_owners_live(memory)?;
+                machine.stage = Stage::Detaching;
+                machine.stash.detach(memory)?;
+            }
             Phase::Unmap => {
-                memory.loans.seal()?;
-                if self.stale {
+                if memory.loans.seal()? && machine.stage == Stage::Detached {
                     machine.stash.download(copied).inspect_err(|_| memory.loans.unseal())?;
-                    self.stale = false;
                 }
                 machine.stage = Stage::Unmapping;
                 machine.stash.unmap(memory)?;
@@ -245,8 +247,7 @@ impl<'a> Session<'a> {
             self.lifecycle.progress.copied_bytes.store(0, Relaxed);
             self.note_time(Phase::Check);
         }
-        self.lifecycle.progress.update(|now| now.phase = Some(phase));
-        let result = guarded(phase, || work(self));
+        let result = self.lifecycle.guarded(phase, || work(self));
         self.note_time(phase);
         result
     }
@@ -281,6 +282,8 @@ impl<'a> Session<'a> {
 
     fn publish(&mut self) {
         let Machine { stage, ref stash, harmed, .. } = *self.machine;
+        let is_orphaned =
+            stage > Stage::Copied && stash.check_owners_live(self.lifecycle.memory).is_err();
         let phases = std::mem::take(&mut self.phases);
         let report = Report { bytes: stash.saved_bytes(), streams: stash.streams(), phases };
         self.lifecycle.progress.update(|now| {
@@ -288,7 +291,7 @@ impl<'a> Session<'a> {
             now.settled = now.state;
             now.phase = None;
             now.checkpointed = stage == Stage::Checkpointed;
-            now.harmed = harmed && now.checkpointed;
+            now.harmed = (harmed && now.checkpointed) || is_orphaned;
             now.image_bytes = stash.image_bytes();
             match (self.origin > Stage::Locked, stage > Stage::Locked) {
                 (false, true) if stage == self.ends[1] => now.last_suspend = Some(report),
@@ -306,10 +309,4 @@ impl Drop for Session<'_> {
     fn drop(&mut self) {
         self.settle();
     }
-}
-
-fn guarded<T>(phase: Phase, work: impl FnOnce() -> Result<T, Cause>) -> Result<T, Error> {
-    let _span = tracing::info_span!("phase", name = phase.name()).entered();
-    let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Cause::Panic));
-    result.map_err(|cause| Error { phase, cause })
 }

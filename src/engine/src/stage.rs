@@ -88,7 +88,7 @@ impl Stage {
             _ if self == target => return None,
             (Running, _) => (Phase::Drain, self, Locked),
             (Locked, true) => (Phase::CopyOut, self, Copied),
-            (Copied | Detaching, true) => (Phase::Detach, Detaching, Detached),
+            (Copied | Detaching, true) => (Phase::Detach, self, Detached),
             (Detached | Unmapping, true) => (Phase::Unmap, self, Released),
             (Released, true) => (Phase::Shrink, self, Shrunk),
             (Shrunk, true) => (Phase::DriverLock, self, DriverLocked),

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, memfd_create};
 use std::{
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
-    os::fd::AsFd,
+    os::fd::{AsFd, OwnedFd},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
@@ -32,8 +32,8 @@ pub(crate) struct Stash {
     retained: Vec<Device>,
     /// Other processes' memory, which they save.
     borrowed: Vec<(Shareable, Block)>,
-    /// The ids of the handles in the image of which the application may have descriptors.
-    exported: BTreeSet<u64>,
+    /// The handles in the image of which the application may have descriptors.
+    exported: BTreeSet<(u32, u64)>,
     streams: usize,
     saved_bytes: u64,
 }
@@ -69,6 +69,7 @@ impl Stash {
         config: &Config,
         copied: &AtomicU64,
     ) -> Result<(), Cause> {
+        memory.loans.set_disturbed(false);
         let saved = self.plan(memory, config).and_then(|()| self.download(copied));
         saved.inspect_err(|_| self.end_cycle(memory.driver))
     }
@@ -81,8 +82,23 @@ impl Stash {
 
     /// Unmaps the borrowed memory, keeps its addresses, and tells its owners.
     pub fn detach(&mut self, memory: &Memory) -> Result<(), Cause> {
+        let neighbours = memory.loans.neighbours;
         self.borrowed.iter_mut().try_for_each(|(_, block)| block.release(memory.driver))?;
-        self.each_owner(|owner| memory.loans.neighbours.report_detached(owner))
+        neighbours.replace_descriptors(&self.borrowed_handles(), &placeholder)?;
+        // Another member may have lent memory by an answer that never arrived.
+        let is_other = |pid: &u32| *pid != std::process::id() && !self.owners().contains(pid);
+        for member in memory.loans.party().into_iter().filter(is_other) {
+            let _ = neighbours.report_detached(member);
+        }
+        self.each_owner(|owner| neighbours.report_detached(owner))
+    }
+
+    /// Fails if an owner of borrowed memory has ended.
+    pub fn check_owners_live(&self, memory: &Memory) -> Result<(), Cause> {
+        let is_alive = |owner| memory.loans.neighbours.is_alive(owner);
+        self.each_owner(|owner| {
+            is_alive(owner).then_some(()).ok_or("that process has ended".into())
+        })
     }
 
     /// Fails unless every owner of borrowed memory comes back with the `party`, or is back.
@@ -97,23 +113,21 @@ impl Stash {
             return Ok(());
         }
         let (driver, neighbours) = (memory.driver, memory.loans.neighbours);
+        let borrow = |what: Shareable| {
+            neighbours.borrow_again(what).map_err(|why| Cause::Owner { owner: what.pid, why })
+        };
         memory.in_any_context(|| {
             self.borrowed.iter_mut().try_for_each(|(what, block)| {
-                let refused = |why| Cause::Owner { owner: what.pid, why };
-                block.restore_from(driver, || {
-                    Ok(driver.import(neighbours.borrow_again(*what).map_err(refused)?.as_fd())?)
-                })
+                block
+                    .restore_from(driver, || Ok::<_, Cause>(driver.import(borrow(*what)?.as_fd())?))
             })
-        })
+        })?;
+        neighbours.replace_descriptors(&self.borrowed_handles(), &borrow)
     }
 
     /// Releases the saved memory that is still on the GPU, and keeps its addresses.
     pub fn unmap(&mut self, memory: &Memory) -> Result<(), Cause> {
-        // An exported descriptor would keep the memory alive.
-        memory.loans.neighbours.replace_descriptors(&self.exported, &|_| {
-            memfd_create("gpuckpt-suspended", MemfdFlags::CLOEXEC)
-                .map_err(|errno| Cause::Host { what: "a descriptor".into(), source: errno.into() })
-        })?;
+        memory.loans.neighbours.replace_descriptors(&self.exported, &placeholder)?;
         self.each_device(|part, _| {
             Ok(part.blocks.lock().iter_mut().try_for_each(|block| block.release(memory.driver))?)
         })
@@ -131,8 +145,8 @@ impl Stash {
                 Ok(())
             })
         })?;
-        memory.loans.neighbours.replace_descriptors(&self.exported, &|id| {
-            Ok(memory.export(Shareable::own_handle(id)).map_err(Cause::Export)?.descriptor)
+        memory.loans.neighbours.replace_descriptors(&self.exported, &|what| {
+            Ok(memory.export(what).map_err(Cause::Export)?.descriptor)
         })
     }
 
@@ -192,9 +206,17 @@ impl Stash {
         }
     }
 
+    fn borrowed_handles(&self) -> BTreeSet<(u32, u64)> {
+        let exports = self.borrowed.iter().filter(|(what, _)| what.is_export());
+        exports.map(|(what, _)| (what.pid, what.id)).collect()
+    }
+
+    fn owners(&self) -> BTreeSet<u32> {
+        self.borrowed.iter().map(|(what, _)| what.pid).collect()
+    }
+
     fn each_owner(&self, work: impl Fn(u32) -> Result<(), String>) -> Result<(), Cause> {
-        let owners: BTreeSet<_> = self.borrowed.iter().map(|(what, _)| what.pid).collect();
-        owners
+        self.owners()
             .into_iter()
             .try_for_each(|owner| work(owner).map_err(|why| Cause::Owner { owner, why }))
     }
@@ -206,6 +228,12 @@ impl Stash {
         let jobs = self.parts.values().zip(self.buffers.values_mut()).collect();
         side_by_side(jobs, |(part, buffers)| work(part, buffers))
     }
+}
+
+/// Stands in for a descriptor of the application's, which would keep the memory on the GPU.
+fn placeholder(_: Shareable) -> Result<OwnedFd, Cause> {
+    memfd_create("gpuckpt-suspended", MemfdFlags::CLOEXEC)
+        .map_err(|errno| Cause::Host { what: "a descriptor".into(), source: errno.into() })
 }
 
 /// A window that stays open costs no byte of the application's, so that fails no command.

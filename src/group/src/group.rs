@@ -17,6 +17,8 @@ pub type Local<'a> = &'a dyn Fn(&Request, Vec<u32>) -> Result<Steps<'a>, Failure
 enum Link<'a> {
     Remote(Joined),
     Local(Steps<'a>),
+    /// It has finished by itself, in this state, since the coordinator was silent.
+    Left(Box<Status>),
     /// It has ended or does not answer. If it lives, it finishes by itself.
     Lost(Failure),
 }
@@ -43,8 +45,17 @@ impl Link<'_> {
     }
 
     fn finish(&mut self, step: Step) -> Result<Reply, Failure> {
+        let is_last = matches!(step, Step::Leave { .. });
         match self {
+            Self::Left(status) if is_last => Ok(Reply::Status(*status.clone())),
+            Self::Left(_) => {
+                Err(Failure::refusal("it went its own way while this command was stopped"))
+            }
             Self::Remote(joined) => match joined.finish() {
+                Ok(Reply::Status(status)) if !is_last => {
+                    *self = Self::Left(Box::new(status));
+                    self.finish(step)
+                }
                 Ok(reply) => Ok(reply),
                 Err(ClientError::Failed(failure)) => Err(failure),
                 Err(error) => {
@@ -113,6 +124,24 @@ impl<'a> Group<'a> {
         self.each(|_| step.clone()).map(drop)
     }
 
+    /// Has one member wait for the turn on `gpus`, and the others share it.
+    pub fn claim(&mut self, gpus: Vec<String>) -> Result<(), Failure> {
+        let members = self.members.iter_mut().filter(|member| !member.dropped_out);
+        let mut first = true;
+        for member in members
+            .filter(|m| !gpus.is_empty() && matches!(m.link, Link::Remote(_) | Link::Local(_)))
+        {
+            let step = Step::Claim { gpus: gpus.clone(), first };
+            member.link.begin(&step);
+            match member.link.finish(step) {
+                Ok(_) => first = false,
+                Err(_) if self.forgiving => member.dropped_out = true,
+                Err(failure) => return Err(failure.of(member.pid)),
+            }
+        }
+        Ok(())
+    }
+
     pub fn check(&mut self, step: &Step) -> Result<Vec<Needs>, Failure> {
         let needs = |(pid, reply)| match reply {
             Reply::Needs(needs) => Ok(needs),
@@ -163,7 +192,7 @@ fn outcome(statuses: &[Status]) -> String {
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for status in statuses {
         let label = match status.state {
-            _ if status.is_harmed() => "Not restored by the driver, and may need a restart",
+            _ if status.is_harmed() => "Not restored, and may need a restart",
             State::Running => "Running on",
             State::Locked => "Locked",
             _ => "Suspended, and can be resumed",

@@ -17,4 +17,4 @@ pub use gpus::{Gpu, Survey, ask_nvidia_smi};
 pub use group::{Local, Steps};
 pub use procedure::carry_out;
 pub use tree::{Choice, choose};
-pub use turn::RUNTIME_DIR;
+pub use turn::Turn;

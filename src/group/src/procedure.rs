@@ -2,19 +2,16 @@
 
 use crate::{Local, Survey, drain::drain, group::Group, room};
 use gpuckpt_control::{Failure, Mark, Request, Status, Step};
-use std::{path::Path, time::Duration};
+use std::time::Duration;
 
 /// Carries `request` out on the processes `pids`, which are in order, and returns their states.
-///
-/// Resumes take turns through files in `runtime_dir`.
-pub fn carry_out<'a>(
+pub fn carry_out(
     request: &Request,
     pids: &[u32],
-    local: Option<Local<'a>>,
+    local: Option<Local>,
     survey: Survey,
-    runtime_dir: &'a Path,
 ) -> Result<Vec<Status>, Failure> {
-    let mut procedure = Procedure { group: Group::default(), survey, runtime_dir, moved: false };
+    let mut procedure = Procedure { group: Group::default(), survey, moved: false };
     let result = procedure.group.join(request, pids, local).and_then(|()| match request {
         Request::Resume { device_map, .. } | Request::Restore { device_map } => {
             procedure.or_back(|this| this.up(device_map), Procedure::leave_the_gpu)
@@ -28,7 +25,6 @@ pub fn carry_out<'a>(
 struct Procedure<'a> {
     group: Group<'a>,
     survey: Survey,
-    runtime_dir: &'a Path,
     /// Whether the checks have passed, so that a failure has something to undo.
     moved: bool,
 }
@@ -69,8 +65,7 @@ impl Procedure<'_> {
 
     /// No copy takes room from another's restore, and no gate opens before all memory is shared again.
     fn up(&mut self, device_map: &[[String; 2]]) -> Result<(), Failure> {
-        let (_turns, device_map) =
-            room::claim_gpus(&mut self.group, device_map, self.survey, self.runtime_dir)?;
+        let device_map = room::claim_gpus(&mut self.group, device_map, self.survey)?;
         self.moved = true;
         self.group.all(&Step::Up { to: Mark::Released, device_map })?;
         [Mark::Detached, Mark::Copied, Mark::Running]

@@ -1,8 +1,8 @@
 //! The checks for room, on the host and on the GPUs, for all members together.
 
-use crate::{Survey, device_map, group::Group, turn::Turn};
+use crate::{Survey, device_map, group::Group};
 use gpuckpt_control::{Failure, GpuNeed, Needs, Step, units::Bytes};
-use std::{collections::BTreeMap, path::Path, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 const OVERRIDE: &str = "--force or GPUCKPT_CHECK_ROOM=0 skips this check";
 
@@ -35,13 +35,12 @@ pub(crate) fn check_host(needs: &[Needs]) -> Result<(), Failure> {
 
 /// Takes the turn on each GPU that the members come back to, and checks that they fit.
 ///
-/// Returns the turns, and the device map that the driver wants for the one that the user gave.
+/// Returns the device map that the driver wants for the one that the user gave.
 pub(crate) fn claim_gpus(
     group: &mut Group,
     wishes: &[[String; 2]],
     survey: Survey,
-    runtime_dir: &Path,
-) -> Result<(Vec<Turn>, Vec<[String; 2]>), Failure> {
+) -> Result<Vec<[String; 2]>, Failure> {
     let needs = group.check(&Step::CheckUp)?;
     let map = match wishes {
         [] => Ok(Vec::new()),
@@ -51,9 +50,7 @@ pub(crate) fn claim_gpus(
     };
     let map = map.map_err(|why| failed(why, Failure::INVALID_VALUE))?;
 
-    let take = |need: &GpuNeed| Turn::take(runtime_dir, &need.uuid, timeout(&needs));
-    let turns: Result<Vec<_>, _> = totals(&needs, &map).iter().map(take).collect();
-    let turns = turns.map_err(|why| failed(why, Failure::NOT_READY))?;
+    group.claim(totals(&needs, &map).into_iter().map(|need| need.uuid).collect())?;
     // What was free before the turn came no longer counts.
     let mut needs = totals(&group.check(&Step::CheckUp)?, &map);
     needs.retain(|need| need.bytes > 0);
@@ -85,7 +82,7 @@ pub(crate) fn claim_gpus(
             )));
         }
     }
-    Ok((turns, map))
+    Ok(map)
 }
 
 /// What all members need of each GPU that they come back to, in the order of the UUIDs.

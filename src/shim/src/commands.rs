@@ -92,8 +92,7 @@ fn coordinate(request: &Request, pids: &[u32]) -> Result<Vec<Status>, Failure> {
         let mut member = Member::join(runtime, request, party)?;
         Ok(Box::new(move |step| member.take(step)) as Steps)
     };
-    let runtime_dir = &settings::get().runtime_dir;
-    carry_out(request, pids, Some(&local), ask_nvidia_smi, runtime_dir).inspect_err(complain)
+    carry_out(request, pids, Some(&local), ask_nvidia_smi).inspect_err(complain)
 }
 
 /// A signal has no reply, so its failure goes to the log and to `status`.

@@ -124,8 +124,11 @@ pub fn check_before_parking() {
 
 /// Resumes the process. If that fails and the end `is_certain`, its driver calls fail from now on.
 pub fn make_way(is_certain: bool) {
+    // It must not give up on a suspend that is under way.
+    let resume =
+        Request::Resume { timeout_ms: Some(u64::MAX), force: false, device_map: Vec::new() };
     if let Some(runtime) = runtime::get()
-        && commands::on_itself(&Request::RESUME).is_err()
+        && commands::on_itself(&resume).is_err()
         && is_certain
         && runtime.status().state == State::Suspended
     {

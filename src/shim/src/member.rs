@@ -4,13 +4,16 @@ use crate::{report, runtime::Runtime, settings};
 use gpuckpt_control::{Failure, Mark, Reply, Request, Step};
 use gpuckpt_cuda::{GpuPair, Uuid};
 use gpuckpt_engine::{Command, Error, Options, Session, Stage};
-use std::time::Duration;
+use gpuckpt_group::Turn;
+use std::time::{Duration, Instant};
 
 /// If this is dropped before it has left, the process finishes the command by itself.
 pub struct Member {
     runtime: &'static Runtime,
     /// `None` once it has left.
     session: Option<Session<'static>>,
+    /// They come after the session, and so end after it has settled.
+    turns: Vec<Turn>,
     checks_host: bool,
     checks_gpus: bool,
 }
@@ -44,7 +47,7 @@ impl Member {
         options.timeout = timeout_ms.map(|ms| Duration::from_millis(ms.min(u32::MAX.into())));
         let session = runtime.lifecycle.join(command, options).map_err(report::failure)?;
         let [checks_host, checks_gpus] = forced.map(|forced| settings::get().check_room && !forced);
-        Ok(Self { runtime, session: Some(session), checks_host, checks_gpus })
+        Ok(Self { runtime, session: Some(session), turns: Vec::new(), checks_host, checks_gpus })
     }
 
     pub fn has_left(&self) -> bool {
@@ -63,6 +66,12 @@ impl Member {
         match step {
             Step::CheckDown => session.check_down().map(needs),
             Step::CheckUp => session.check_up().map(needs),
+            Step::Claim { gpus, first } => {
+                // Closing any descriptor of a file ends the process's lock on it.
+                self.turns.clear();
+                self.turns = take_turns(&gpus, first, timeout)?;
+                moved(Ok(()))
+            }
             Step::Drain { patience_ms, admit } => {
                 let stalled =
                     session.drain(timeout.min(Duration::from_millis(patience_ms.into())), admit);
@@ -83,11 +92,34 @@ impl Member {
     pub fn leave(&mut self, error: Option<String>) -> Reply {
         let lifecycle = &self.runtime.lifecycle;
         let now = self.session.take().map_or_else(|| lifecycle.snapshot(), Session::leave);
+        self.turns.clear();
         let mut status = report::status(self.runtime, now);
         status.last_error = error.map(|error| format!("{error}. {}", status.outcome()));
         lifecycle.set_last_error(status.last_error.clone());
         Reply::Status(status)
     }
+}
+
+/// A folder that cannot be used gets a warning, since a process must stay resumable without it.
+fn take_turns(gpus: &[String], first: bool, timeout: Duration) -> Result<Vec<Turn>, Failure> {
+    let (folder, deadline) = (&settings::get().runtime_dir, Instant::now() + timeout);
+    let take = |uuid: &String| match Turn::take(folder, uuid, first, deadline) {
+        Ok(turn) => Some(turn.ok_or_else(|| {
+            let why = format!("waited {timeout:?} for another resume onto {uuid}");
+            Failure::with_code(
+                format!("check failed: {why}; try again, or raise --timeout"),
+                Failure::NOT_READY,
+            )
+        })),
+        Err(error) => {
+            tracing::warn!(
+                "resumes cannot take turns through {folder:?}: {error}; \
+                 set GPUCKPT_RUNTIME_DIR to a folder that all can write to"
+            );
+            None
+        }
+    };
+    gpus.iter().filter_map(take).collect()
 }
 
 fn stage(mark: Mark) -> Stage {

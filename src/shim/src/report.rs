@@ -6,11 +6,28 @@ use gpuckpt_control::{
     State, Status, Timing, Upload,
 };
 use gpuckpt_cuda::{ProcessState, Span};
-use gpuckpt_engine::{self as engine, Inventory, Snapshot};
+use gpuckpt_engine::{self as engine, Inventory, Memory, Snapshot};
+use parking_lot::Mutex;
 use std::{collections::BTreeMap, time::Duration};
 
+/// The bytes that are tracked and left to the driver, and whether any are shared.
+///
+/// `status` must answer while a driver call hangs, and then gives the latest figures it had.
+fn totals(memory: &Memory) -> (u64, u64, bool) {
+    static LATEST: Mutex<(u64, u64, bool)> = Mutex::new((0, 0, false));
+    if let Some(inventory) = memory.try_inventory(Duration::from_millis(25)) {
+        *LATEST.lock() = (
+            inventory.tracked.iter().map(|tracked| tracked.mapped as u64).sum(),
+            inventory.left.iter().map(|left| left.size as u64).sum(),
+            memory.is_shared(&inventory),
+        );
+    }
+    *LATEST.lock()
+}
+
 pub fn status(runtime: &Runtime, now: Snapshot) -> Status {
-    let (inventory, settings) = (runtime.memory.inventory(), settings::get());
+    let ((tracked_bytes, driver_bytes, is_shared), settings) =
+        (totals(runtime.memory), settings::get());
     // The driver has no states in between, and reports the one that an action started from.
     let cuda_state = match now.settled {
         _ if now.harmed => ProcessState::FAILED,
@@ -31,9 +48,9 @@ pub fn status(runtime: &Runtime, now: Snapshot) -> Status {
         phase: now.phase.map(|phase| phase.to_string()),
         copied_bytes: now.copied_bytes,
         context_kept: now.state == engine::State::Suspended && !now.checkpointed,
-        stock_safe: now.state == now.settled && !runtime.memory.is_shared(&inventory),
-        tracked_bytes: inventory.tracked.iter().map(|tracked| tracked.mapped as u64).sum(),
-        driver_bytes: inventory.left.iter().map(|left| left.size as u64).sum(),
+        stock_safe: now.phase.is_none() && !is_shared,
+        tracked_bytes,
+        driver_bytes,
         image_bytes: now.image_bytes,
         cycles: now.cycles,
         suspend_signal: signals::trigger(settings.suspend_signal),

@@ -45,7 +45,7 @@ impl Default for Settings {
             keep_context: false,
             remap: true,
             check_room: true,
-            runtime_dir: gpuckpt_group::RUNTIME_DIR.into(),
+            runtime_dir: "/tmp/gpuckpt".into(),
             launcher: None,
             log: LevelFilter::WARN,
             disable: false,
@@ -95,7 +95,10 @@ const VARIABLES: &[(&str, Reader)] = &[
         units::switch(value).map(|on| settings.engine.ignore_rdma = on)
     }),
     ("CHECK_ROOM", |settings, value| units::switch(value).map(|on| settings.check_room = on)),
-    ("RUNTIME_DIR", |settings, value| units::folder(value).map(|path| settings.runtime_dir = path)),
+    ("RUNTIME_DIR", |settings, value| {
+        let path = Some(PathBuf::from(value)).filter(|path| path.is_absolute());
+        path.map(|path| settings.runtime_dir = path).ok_or("an absolute path")
+    }),
     ("LAUNCHER", |settings, value| {
         value.parse().map(|pid| settings.launcher = Some(pid)).or(Err("a process id"))
     }),

@@ -5,7 +5,7 @@ use gpuckpt_control::{
     Absence, Answer, Client, ClientError, Failure, Loan, Reply, Request, Shared, State, Target,
 };
 use gpuckpt_cuda::Code;
-use gpuckpt_engine::{Cause, Export, Neighbours, Shareable};
+use gpuckpt_engine::{Cause, Export, Neighbours, NewDescriptor, Shareable};
 use std::{collections::BTreeSet, os::fd::OwnedFd};
 
 const AWAY: &str = "that process is suspended; resume it first, or both together";
@@ -28,17 +28,17 @@ impl Neighbours for Sockets {
             Ok((Shared { size, mapped_bytes }, descriptor)) => {
                 Ok(Export { descriptor, size, mapped: mapped_bytes })
             }
-            // A descriptor can still be imported as it is.
-            Err(error) if what.address == 0 || matches!(error, ClientError::Failed(_)) => {
-                Err(Code::INVALID_HANDLE)
-            }
+            Err(ClientError::Failed(_)) => Err(Code::INVALID_HANDLE),
+            // A descriptor from a process that is out of reach can still be imported as it is.
+            Err(ClientError::Absent(_)) if what.is_export() => Err(Code::INVALID_HANDLE),
             Err(error) => {
                 tracing::warn!(
-                    "cannot open an IPC handle of process {}: {error}. \
+                    "cannot borrow the memory of process {}: {error}. \
                      Or start that process with GPUCKPT_REMAP=0",
                     what.pid
                 );
-                Err(Code::INVALID_HANDLE)
+                let is_absent = matches!(error, ClientError::Absent(_) | ClientError::Ended);
+                Err(if is_absent { Code::INVALID_HANDLE } else { Code::OPERATING_SYSTEM })
             }
         }
     }
@@ -58,10 +58,10 @@ impl Neighbours for Sockets {
 
     fn replace_descriptors(
         &self,
-        ids: &BTreeSet<u64>,
-        new: &dyn Fn(u64) -> Result<OwnedFd, Cause>,
+        handles: &BTreeSet<(u32, u64)>,
+        new: NewDescriptor,
     ) -> Result<(), Cause> {
-        if ids.is_empty() { Ok(()) } else { descriptors::replace(ids, new) }
+        if handles.is_empty() { Ok(()) } else { descriptors::replace(handles, new) }
     }
 }
 

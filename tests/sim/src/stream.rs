@@ -170,6 +170,15 @@ api! {
         Ok(())
     }
 
+    fn cuCtxRecordEvent(context: Context, event: Event) {
+        let (mut world, queue) = (world(), Queue::new(context));
+        world.disturb_captures(|owner, _| owner == context)?;
+        let pending = world.markers(context).into_iter().filter(|marker| !marker.is_reached());
+        pending.for_each(|marker| queue.push(marker.into_work()));
+        *world.events.get_mut(&event).ok_or(Code::INVALID_HANDLE)? = Some(queue.marker());
+        Ok(())
+    }
+
     fn cuEventQuery(event: Event) {
         world().check_capture_mode()?;
         ensure(event_marker(event)?.is_none_or(|marker| marker.is_reached()), Code::NOT_READY)

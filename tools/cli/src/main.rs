@@ -9,11 +9,10 @@ mod render;
 use arguments::{Arguments, Command, Targets};
 use clap::Parser;
 use gpuckpt_control::{Absence, Client, ClientError, Failure, NO_DRIVER, Request, Status, units};
-use gpuckpt_group::{Choice, RUNTIME_DIR};
+use gpuckpt_group::Choice;
 use serde_json::{Value, json};
 use std::{
     io::Write,
-    path::PathBuf,
     process::ExitCode,
     time::{Duration, Instant},
 };
@@ -95,7 +94,7 @@ fn one_or_all(targets: &Targets, statuses: &[Status]) -> Value {
 
 /// Carries out `request`. For as long as `wait`, it tries again while there is no room.
 fn change(targets: &Targets, request: &Request, wait: Option<Duration>) -> Result<Output, Failure> {
-    let (before, runtime_dir) = (choose(targets)?, runtime_dir());
+    let before = choose(targets)?;
     let pids: Vec<_> = before.iter().map(|status| status.pid).collect();
     let deadline = Instant::now() + wait.unwrap_or_default();
     let may_pass = |failure: &Failure| {
@@ -105,7 +104,7 @@ fn change(targets: &Targets, request: &Request, wait: Option<Duration>) -> Resul
     };
     let after = progress::show(&pids, || {
         loop {
-            match gpuckpt_group::carry_out(request, &pids, None, nvml::survey, &runtime_dir) {
+            match gpuckpt_group::carry_out(request, &pids, None, nvml::survey) {
                 Err(failure) if may_pass(&failure) => std::thread::sleep(RETRY),
                 result => break result,
             }
@@ -114,18 +113,6 @@ fn change(targets: &Targets, request: &Request, wait: Option<Duration>) -> Resul
     let lines: Vec<_> =
         before.iter().zip(&after).map(|(before, after)| render::change(before, after)).collect();
     Ok(Output { text: lines.join("\n"), json: one_or_all(targets, &after) })
-}
-
-fn runtime_dir() -> PathBuf {
-    let value = std::env::var("GPUCKPT_RUNTIME_DIR").unwrap_or_default();
-    units::folder(&value).unwrap_or_else(|expected| {
-        if !units::unquote(&value).is_empty() {
-            eprintln!(
-                "gpuckpt: GPUCKPT_RUNTIME_DIR={value:?} is not {expected}; using the default"
-            );
-        }
-        RUNTIME_DIR.into()
-    })
 }
 
 fn list() -> Result<Output, Failure> {

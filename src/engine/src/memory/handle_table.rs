@@ -38,8 +38,8 @@ pub(super) struct Entry {
     pub mappings: usize,
     pub stays: Option<Reason>,
     /// The exports that no preloaded process has imported yet.
-    pub unclaimed: usize,
-    pub was_exported: bool,
+    pub unclaimed: BTreeSet<u64>,
+    pub exports: u64,
     pub borrowed: Option<Borrowed>,
 }
 
@@ -70,7 +70,7 @@ impl Entry {
     }
 
     fn standing(&self, handle: MemHandle, loans: &Loans) -> Standing {
-        let pinned = self.stays.max((self.unclaimed > 0).then_some(Reason::Exported));
+        let pinned = self.stays.max((!self.unclaimed.is_empty()).then_some(Reason::Exported));
         Standing::of(handle.0 & !VIRTUAL, pinned, self.borrowed.as_ref().map(|b| b.what), loans)
     }
 
@@ -124,33 +124,33 @@ impl Handles {
         Some(((*entry.real.as_ref()?.lock())?, entry.size))
     }
 
-    /// The id by which others can borrow such memory.
-    pub fn own_id(&self, handle: MemHandle) -> Option<u64> {
-        self.own(handle).map(|_| handle.0 & !VIRTUAL)
+    /// Names one more export of such memory, which is unclaimed until that name is borrowed.
+    pub fn new_export(&mut self, handle: MemHandle) -> Option<Shareable> {
+        self.own(handle)?;
+        let entry = self.entries.get_mut(&handle)?;
+        let number = entry.exports % Shareable::EXPORTS;
+        entry.exports += 1;
+        entry.unclaimed.insert(number);
+        Some(Shareable { pid: std::process::id(), address: number, id: handle.0 & !VIRTUAL })
     }
 
-    pub fn await_claim(&mut self, handle: MemHandle) {
-        self.entries.entry(handle).and_modify(|entry| {
-            entry.unclaimed += 1;
-            entry.was_exported = true;
-        });
-    }
-
-    /// The ids of the handles that move and that the application has exported.
-    pub fn exported(&self, loans: &Loans) -> BTreeSet<u64> {
-        let exported = self.entries.iter().filter(|(_, entry)| entry.was_exported);
+    /// The handles that move and that the application has exported.
+    pub fn exported(&self, loans: &Loans) -> BTreeSet<(u32, u64)> {
+        let exported = self.entries.iter().filter(|(_, entry)| entry.exports > 0);
         let moving = exported.filter(|(handle, e)| e.standing(**handle, loans) == Standing::Moves);
-        moving.map(|(handle, _)| handle.0 & !VIRTUAL).collect()
+        moving.map(|(handle, _)| (std::process::id(), handle.0 & !VIRTUAL)).collect()
     }
 
-    pub fn claim(&mut self, handle: MemHandle) {
-        self.entries.entry(handle).and_modify(|e| e.unclaimed = e.unclaimed.saturating_sub(1));
+    pub fn claim(&mut self, export: Shareable) {
+        let entry = self.entries.entry(virtual_handle(export.id));
+        entry.and_modify(|entry| _ = entry.unclaimed.remove(&export.address));
     }
 
     /// An import of what this process has exported is one more reference.
-    pub fn import_own(&mut self, handle: MemHandle) -> Option<MemHandle> {
+    pub fn import_own(&mut self, export: Shareable) -> Option<MemHandle> {
+        let handle = virtual_handle(export.id);
         self.entries.get_mut(&handle)?.references += 1;
-        self.claim(handle);
+        self.claim(export);
         Some(handle)
     }
 

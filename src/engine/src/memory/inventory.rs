@@ -2,6 +2,7 @@
 
 use super::{Memory, Shareable, loans::Loans};
 use gpuckpt_cuda::{Device, ProcessState, Span};
+use std::time::Duration;
 
 /// How memory on the fast path came to be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -153,8 +154,15 @@ impl Inventory {
 impl Memory {
     /// Takes stock, without a driver call.
     pub fn inventory(&self) -> Inventory {
+        std::iter::repeat(Duration::from_secs(60))
+            .find_map(|wait| self.try_inventory(wait))
+            .unwrap_or_default()
+    }
+
+    /// The same, unless a table stays locked for `wait`, as it does across some driver calls.
+    pub fn try_inventory(&self, wait: Duration) -> Option<Inventory> {
         let mut inventory = Inventory::default();
-        let allocations = self.allocations.read();
+        let allocations = self.allocations.try_read_for(wait)?;
         for ours in allocations.ours.values() {
             let (span, size, device) = (ours.span, ours.size, ours.device());
             inventory.add(
@@ -164,11 +172,11 @@ impl Memory {
         }
         inventory.left.extend(allocations.drivers.values().map(|&(left, _)| left));
         drop(allocations);
-        self.handles.lock().take_stock(&mut inventory, &self.loans);
-        inventory
-            .tracked
-            .extend(self.pools.lock().arenas.iter().filter_map(|arena| arena.summary()));
-        inventory
+        self.handles.try_lock_for(wait)?.take_stock(&mut inventory, &self.loans);
+        inventory.tracked.extend(
+            self.pools.table.try_lock_for(wait)?.arenas.iter().filter_map(|arena| arena.summary()),
+        );
+        Some(inventory)
     }
 
     /// Whether anything is shared with another process, which the driver's own checkpoint would break.

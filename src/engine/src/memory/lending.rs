@@ -15,7 +15,7 @@ impl Memory {
         // The loan comes first, so that the memory outlives a free that comes in between.
         self.loans.add(what.id, borrower);
         let export = self.export(what).inspect_err(|_| self.loans.remove(what.id, borrower))?;
-        self.handles.lock().claim(virtual_handle(what.id));
+        self.handles.lock().claim(what);
         Ok(export)
     }
 
@@ -50,11 +50,8 @@ impl Memory {
     /// The memory stays on the GPU until a preloaded process has borrowed it by that name.
     pub fn handle_exported(&self, handle: MemHandle, mark: impl FnOnce(Shareable) -> bool) {
         let mut handles = self.handles.lock();
-        let name = handles.own_id(handle).map(Shareable::own_handle);
-        if name.is_some_and(mark) {
-            handles.await_claim(handle)
-        } else {
-            handles.pin(handle, Reason::Exported)
+        if !handles.new_export(handle).is_some_and(mark) {
+            handles.pin(handle, Reason::Exported);
         }
     }
 
@@ -62,9 +59,13 @@ impl Memory {
     /// know it, and the driver is to import the descriptor.
     pub fn import_handle(&self, what: Shareable) -> Option<Result<MemHandle, Code>> {
         if what.pid == std::process::id() {
-            return self.handles.lock().import_own(virtual_handle(what.id)).map(Ok);
+            return self.handles.lock().import_own(what).map(Ok);
         }
-        let (export, borrowed) = self.loans.borrow(what).ok()?;
+        let (export, borrowed) = match self.loans.borrow(what) {
+            Ok(loan) => loan,
+            // The descriptor may be older than the memory, so only the owner's word counts.
+            Err(code) => return (code != Code::INVALID_HANDLE).then_some(Err(code)),
+        };
         Some(self.driver.import(export.descriptor.as_fd()).map_err(Code::from).map(|real| {
             let prop = AllocationProp::on(self.driver.current().unwrap_or_default().1);
             let entry = Entry::of(real, prop, export.mapped).borrowed(borrowed);
@@ -109,11 +110,13 @@ impl Memory {
         let mut all = self.borrowed_allocations();
         all.extend(self.handles.lock().borrowed());
         all.retain(|(what, _)| self.loans.is_in_party(what.pid));
-        all.into_iter().map(|(what, block)| Ok((what, block.ok_or(Obstacle::Shared)?))).collect()
+        all.into_iter()
+            .map(|(what, block)| Ok((what, block.ok_or(Obstacle::PinnedImport)?)))
+            .collect()
     }
 
-    /// The ids of the handles that move, and of which the application may have descriptors.
-    pub(crate) fn exported_handles(&self) -> BTreeSet<u64> {
+    /// The handles that move, and of which the application may have descriptors.
+    pub(crate) fn exported_handles(&self) -> BTreeSet<(u32, u64)> {
         self.handles.lock().exported(&self.loans)
     }
 
@@ -126,11 +129,5 @@ impl Memory {
             Some(&(context, _)) => self.driver.in_context(context, work),
             None => work(),
         }
-    }
-}
-
-impl Shareable {
-    pub(crate) fn own_handle(id: u64) -> Self {
-        Self { pid: std::process::id(), address: 0, id }
     }
 }

@@ -17,10 +17,20 @@ use std::{
 pub struct Shareable {
     /// The owner.
     pub pid: u32,
-    /// An allocation's address in the owner. 0 for a handle.
+    /// An allocation's address in the owner. For a handle, the number of the export.
     pub address: Address,
     /// Tells it from everything else that the owner has had.
     pub id: u64,
+}
+
+impl Shareable {
+    /// The exports of a handle are numbered below this, and device addresses lie above it.
+    pub const EXPORTS: u64 = 1 << 24;
+
+    /// Whether it is a handle's, and so travels as a descriptor.
+    pub fn is_export(self) -> bool {
+        self.address < Self::EXPORTS
+    }
 }
 
 /// What the owner sends to a borrower.
@@ -33,13 +43,17 @@ pub struct Export {
     pub mapped: usize,
 }
 
+/// Makes a descriptor to stand for an export.
+pub type NewDescriptor<'a> = &'a dyn Fn(Shareable) -> Result<OwnedFd, Cause>;
+
 /// Reaches the other preloaded processes. An error's text says why one could not help.
 pub trait Neighbours: Sync {
     /// Whether a process has not ended.
     fn is_alive(&self, pid: u32) -> bool;
     /// Fails unless a process has its memory on the GPU.
     fn check_is_whole(&self, pid: u32) -> Result<(), String>;
-    /// Starts a loan. That waits while the owner is suspended.
+    /// Starts a loan. That waits while the owner is suspended. `INVALID_HANDLE` means that there is no
+    /// such memory, and another code that the owner has not answered.
     fn borrow(&self, what: Shareable) -> Result<Export, Code>;
     /// Ends a loan.
     fn give_back(&self, what: Shareable);
@@ -47,11 +61,12 @@ pub trait Neighbours: Sync {
     fn report_detached(&self, owner: u32) -> Result<(), String>;
     /// Asks for the memory of a loan again.
     fn borrow_again(&self, what: Shareable) -> Result<OwnedFd, String>;
-    /// Puts a new descriptor in the place of each that the application has of these handles.
+    /// Puts a new descriptor in the place of each that the application has of these handles, which
+    /// are given by their owners and ids.
     fn replace_descriptors(
         &self,
-        ids: &BTreeSet<u64>,
-        new: &dyn Fn(u64) -> Result<OwnedFd, Cause>,
+        handles: &BTreeSet<(u32, u64)>,
+        new: NewDescriptor,
     ) -> Result<(), Cause>;
 }
 
@@ -78,6 +93,8 @@ struct Table {
     party: Vec<u32>,
     /// Whether the device may lack some of our bytes.
     away: bool,
+    /// Whether a borrower may have written to the device since the image was begun.
+    disturbed: bool,
 }
 
 /// No other lock is taken while this one is held.
@@ -100,16 +117,27 @@ impl Loans {
         self.table.lock().party.contains(&pid)
     }
 
+    pub fn party(&self) -> Vec<u32> {
+        self.table.lock().party.clone()
+    }
+
+    pub fn set_disturbed(&self, disturbed: bool) {
+        self.table.lock().disturbed = disturbed;
+    }
+
     /// Makes sure that no borrower uses the memory that is about to go, or gets it from now on.
-    pub fn seal(&self) -> Result<(), Cause> {
+    /// Returns whether one may have written to it since the image was begun.
+    pub fn seal(&self) -> Result<bool, Cause> {
         let mut table = self.table.lock();
-        let attached = table.lent.values().flatten().copied().find(|pid| {
-            table.party.contains(pid)
-                && !table.detached.contains(pid)
-                && self.neighbours.is_alive(*pid)
-        });
-        table.away |= attached.is_none();
-        attached.map_or(Ok(()), |pid| Err(Cause::StillBorrowed(pid)))
+        let borrowers = table.lent.values().flatten().copied();
+        let attached: BTreeSet<_> = borrowers
+            .filter(|pid| table.party.contains(pid) && !table.detached.contains(pid))
+            .collect();
+        if let Some(&pid) = attached.iter().find(|&&pid| self.neighbours.is_alive(pid)) {
+            return Err(Cause::StillBorrowed(pid));
+        }
+        table.away = true;
+        Ok(table.disturbed || !attached.is_empty())
     }
 
     /// Notes that every byte is back.
@@ -139,6 +167,7 @@ impl Loans {
 
     pub(super) fn remove(&self, id: u64, borrower: u32) {
         let mut table = self.table.lock();
+        table.disturbed = true;
         let borrowers = table.lent.entry(id).or_default();
         if let Some(index) = borrowers.iter().position(|&pid| pid == borrower) {
             borrowers.swap_remove(index);
@@ -174,6 +203,7 @@ impl Loans {
             return Err(Code::NOT_READY);
         }
         table.detached.remove(&borrower);
+        table.disturbed = true;
         Ok(())
     }
 

@@ -20,7 +20,7 @@ mod uploads;
 
 pub use inventory::{Inventory, Kind, LeftToDriver, Reason, Tracked};
 pub use ipc::IpcHandle;
-pub use loans::{Export, Neighbours, Shareable};
+pub use loans::{Export, Neighbours, NewDescriptor, Shareable};
 pub use pointers::{Pointer, PointerValue};
 
 use crate::block::Block;

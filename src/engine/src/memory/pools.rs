@@ -23,7 +23,7 @@ pub(super) struct Table {
 
 #[derive(Default)]
 pub(super) struct Pools {
-    table: Mutex<Table>,
+    pub table: Mutex<Table>,
     /// Whether a synchronise might find memory to release. It spares the others the lock.
     may_release: AtomicBool,
 }
