@@ -22,7 +22,7 @@ from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt
 
-FIGURES = r"needs (\d+) MiB on GPU-[-0-9a-f]{36}, and (\d+) MiB are free; .*`resume --wait`"
+FIGURES = r"needs ([\d.]+) ([MG])iB on GPU-[-0-9a-f]{36}, and (\d+) MiB are free; .*`resume --wait`"
 
 
 @pytest.mark.alone
@@ -34,7 +34,8 @@ def test_a_resume_onto_a_full_gpu_gives_the_figures_and_succeeds_later(
     gpuckpt("suspend", app.pid, *flags)
     make_room = fill_gpu()
     refused = product.run("resume", app.pid, "--json")
-    needed, free = map(int, re.search(FIGURES, refused.stderr).groups())
+    assert (figures := re.search(FIGURES, refused.stderr)), refused
+    needed, free = float(figures[1]) * (1024 if figures[2] == "G" else 1), int(figures[3])
     assert needed == 30 if flags else needed > 64
     assert free < 30 and json.loads(refused.stdout)["error"]["cuda_error"] == OUT_OF_MEMORY
     assert refused.returncode == 1 and "can be resumed" in refused.stderr
