@@ -1,9 +1,11 @@
 """Helpers of the end-to-end tests. Those that take `cu` run inside a program."""
 
+import contextlib
 import ctypes
 import os
 import threading
 import time
+from pathlib import Path
 
 from tools.devkit.cuda import Cuda, KiB, MiB
 from tools.devkit.product import gpuckpt, run
@@ -35,6 +37,29 @@ def status(app):
 
 def await_state(app, state):
     eventually(lambda: status(app)["state"] == state)
+
+
+def threads_named(app, *prefixes):
+    """The fields in /proc of each thread whose name starts so."""
+    threads = []
+    for task in Path(f"/proc/{app.pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            lines = (line.partition(":") for line in (task / "status").read_text().splitlines())
+            threads.append({field: value.strip() for field, _, value in lines})
+    return [thread for thread in threads if thread["Name"].startswith(prefixes)]
+
+
+def await_rest(app):
+    """Wait until the library's lasting threads have started, and its passing ones have ended.
+
+    A thread names itself once it runs. Tidying outlasts a command, and so can the simulated
+    driver's threads for its streams.
+    """
+
+    def names():
+        return sorted(thread["Name"] for thread in threads_named(app, "gpuckpt", "sim-stream"))
+
+    eventually(lambda: names() == ["gpuckpt-control", "gpuckpt-signals"])
 
 
 def cycle(app, *flags):

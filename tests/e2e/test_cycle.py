@@ -12,6 +12,7 @@ import pytest
 from tests import support
 from tests.support import (
     TRACKED,
+    await_rest,
     await_state,
     cycle,
     end_capture,
@@ -325,7 +326,7 @@ def test_a_hundred_cycles_leave_everything_flat(app, on_gpu):
         for turn in range(count):
             # The driver's own checkpoint takes most of a second on a GPU.
             cycle(app, *["--keep-context"] * (on_gpu and turn % 10 != 0))
-        time.sleep(0.2)
+        await_rest(app)
 
     buffers = fill(app)
     cycles(11)

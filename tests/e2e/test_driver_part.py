@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import await_state, cycle, eventually, fill, intact, sim
+from tests.support import await_rest, await_state, cycle, eventually, fill, intact, sim
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt, host_bytes
@@ -28,6 +28,7 @@ def test_the_drivers_image_has_huge_pages_and_is_kept_or_freed(start, keep):
         gpuckpt("suspend", app.pid)
         sizes.append(huge_page_bytes(app))
         gpuckpt("resume", app.pid)
+        await_rest(app)
         eventually(lambda: huge_page_bytes(app) == sizes[-1] * keep)
     assert sizes[0] >= 32 * MiB and max(sizes) < 1.5 * sizes[0]
     assert intact(app, buffers)

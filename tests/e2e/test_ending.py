@@ -113,7 +113,7 @@ def test_sigterm_outlasts_a_suspend_that_outlasts_the_timeout(start, spawn):
         )
     )
     app(sim, "Pause", "cuCheckpointProcessLock", True)
-    spawn(COMMAND, "suspend", str(app.pid), preload=False)
+    spawn(COMMAND, "suspend", str(app.pid), "--timeout=30s", preload=False)
     eventually(lambda: app(sim, "Calls", "cuCheckpointProcessLock"))
     app(
         lambda cu: threading.Timer(

@@ -47,7 +47,7 @@ def test_a_stream_reuses_its_own_free_at_once_and_another_stream_does_not(app):
     def reuse(cu):
         slow, quick = cu.stream(), cu.stream()
         pooled(cu, KiB, 0, quick)
-        cu.spin(0.3, slow)
+        cu.spin(2, slow)
         first = pooled(cu, 8 * MiB, 1, slow)
         cu.cuMemFreeAsync(first.address, slow)
         other, same = pooled(cu, 8 * MiB, 2, quick), pooled(cu, 8 * MiB, 3, slow)

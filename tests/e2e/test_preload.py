@@ -10,7 +10,16 @@ import sys
 
 import pytest
 
-from tests.support import NOT_INITIALIZED, cycle, eventually, fill, intact, status
+from tests.support import (
+    NOT_INITIALIZED,
+    await_rest,
+    cycle,
+    eventually,
+    fill,
+    intact,
+    status,
+    threads_named,
+)
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import SHIM, gpuckpt
@@ -159,14 +168,9 @@ def test_under_run_a_signal_before_cuda_kills_nothing(start):
 
 
 def test_our_threads_take_no_signal_that_the_application_waits_for(app):
-    tasks = [f"/proc/{app.pid}/task/{task}" for task in os.listdir(f"/proc/{app.pid}/task")]
-    masks = []
-    for task in tasks:
-        with open(f"{task}/status") as lines:
-            fields = dict(line.split(":", 1) for line in lines)
-        if "gpuckpt" in fields["Name"]:
-            masks.append(int(fields["SigBlk"], 16))
-    assert masks and all(mask >> (signal.SIGTERM - 1) & 1 for mask in masks)
+    await_rest(app)
+    masks = [int(thread["SigBlk"], 16) for thread in threads_named(app, "gpuckpt")]
+    assert [mask >> (signal.SIGTERM - 1) & 1 for mask in masks] == [1, 1]
 
 
 def test_disabled_it_steps_aside(start):
