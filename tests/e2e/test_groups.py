@@ -295,9 +295,9 @@ def test_a_command_does_not_wait_for_another_for_ever(app, spawn):
 def test_a_kernel_that_outlasts_the_timeout_leaves_all_running(start):
     idle, busy = start(), start()
     busy(Cuda.spin, 5)
-    # The drain's last attempt picks whom to name. With this timeout, it lasts nearly a second.
-    refused = product.run("suspend", idle.pid, busy.pid, "--timeout=1.7s").stderr
-    assert f"process {busy.pid}: drain failed: waited 1.7s for work on the GPU" in refused
+    # With this timeout, the last attempt can be too short for even the idle one to come to rest.
+    refused = product.run("suspend", idle.pid, busy.pid, "--timeout=1.781s").stderr
+    assert f"process {busy.pid}: drain failed: waited 1.781s for work on the GPU" in refused
     assert intact(idle, fill(idle))
     cycle(busy)
 

@@ -24,26 +24,33 @@ pub struct DriverImage {
     /// The start and the end of the mapping that the driver has.
     lent_range: [AtomicUsize; 2],
     lent: Mutex<Option<HostBuffer>>,
-    /// Unmapped by the driver, with its data still in it.
-    returned: Mutex<Option<HostBuffer>>,
-    /// All zeros, as a new mapping is.
-    spare: Mutex<Option<HostBuffer>>,
+    returned: Mutex<Option<Returned>>,
+}
+
+/// An image that the driver has unmapped.
+struct Returned {
+    buffer: HostBuffer,
+    /// Whether it is all zeros again, as a new mapping is.
+    is_clear: bool,
 }
 
 /// The process's one [`DriverImage`].
-pub static DRIVER_IMAGE: DriverImage = DriverImage {
-    threads: [const { AtomicI32::new(0) }; 2],
-    lent_range: [const { AtomicUsize::new(0) }; 2],
-    lent: Mutex::new(None),
-    returned: Mutex::new(None),
-    spare: Mutex::new(None),
-};
+pub static DRIVER_IMAGE: DriverImage = DriverImage::new();
 
 fn own_thread() -> i32 {
     rustix::thread::gettid().as_raw_nonzero().get()
 }
 
 impl DriverImage {
+    const fn new() -> Self {
+        Self {
+            threads: [const { AtomicI32::new(0) }; 2],
+            lent_range: [const { AtomicUsize::new(0) }; 2],
+            lent: Mutex::new(None),
+            returned: Mutex::new(None),
+        }
+    }
+
     /// Runs the driver's `checkpoint`, which does its work on this thread or on `driver_thread`.
     pub(crate) fn during<T>(&self, driver_thread: i32, checkpoint: impl FnOnce() -> T) -> T {
         let set = |ids: [i32; 2]| {
@@ -62,13 +69,20 @@ impl DriverImage {
             return None;
         }
         let mut lent = self.lent.try_lock().filter(|lent| lent.is_none())?;
-        let spare = self.spare.lock().take();
-        let mut buffer = spare.or_else(|| HostBuffer::new(len, None).ok())?;
+        let new = || Some(Returned { buffer: HostBuffer::new(len, None).ok()?, is_clear: true });
+        let returned = self.returned.lock().take();
+        let Returned { mut buffer, is_clear } = returned.or_else(new)?;
+        // What a shorter image leaves of the last huge page shows when it grows again.
+        let dirty = if is_clear { 0 } else { buffer.len() };
+        buffer[len.min(dirty)..dirty].fill(0);
         buffer.resize(len).ok()?;
         let parts =
             buffer.chunks_mut(len.div_ceil(FAULTING_THREADS).next_multiple_of(PAGE)).collect();
         let Ok(()) = side_by_side::<&mut [u8], Infallible>(parts, |part| {
-            part.iter_mut().step_by(PAGE).for_each(|byte| *byte = 0);
+            match is_clear {
+                true => part.iter_mut().step_by(PAGE).for_each(|byte| *byte = 0),
+                false => part.fill(0),
+            }
             Ok(())
         });
         let start = buffer.as_mut_ptr().expose_provenance();
@@ -95,7 +109,8 @@ impl DriverImage {
         let buffer = self.lent.lock().take();
         let whole = address == start && len.div_ceil(PAGE) == (end - start) / PAGE;
         if whole {
-            let older = std::mem::replace(&mut *self.returned.lock(), buffer);
+            let returned = buffer.map(|buffer| Returned { buffer, is_clear: false });
+            let older = std::mem::replace(&mut *self.returned.lock(), returned);
             drop(older);
         } else {
             // A driver that takes the mapping apart owns it from here on.
@@ -106,18 +121,23 @@ impl DriverImage {
 
     /// After a cycle, on another thread: clears the image for the next one, or frees it.
     pub(crate) fn tidy(&'static self, keep: bool, reclaimable: bool) {
-        let Some(mut buffer) = self.returned.lock().take() else { return };
+        let Some(mut returned) = self.returned.try_lock().filter(|image| image.is_some()) else {
+            return;
+        };
+        if let Some(image) = returned.take_if(|_| !keep) {
+            drop(returned);
+            return in_background(|| image.buffer.release());
+        }
+        drop(returned);
         in_background(move || {
-            if !keep {
-                return buffer.release();
-            }
             // A checkpoint that comes now waits for this, which is quicker than new pages.
-            let mut spare = self.spare.lock();
-            buffer.fill(0);
-            if reclaimable {
-                buffer.make_reclaimable();
+            if let Some(image) = self.returned.lock().as_mut().filter(|image| !image.is_clear) {
+                image.buffer.fill(0);
+                image.is_clear = true;
+                if reclaimable {
+                    image.buffer.make_reclaimable();
+                }
             }
-            *spare = Some(buffer);
         });
     }
 }
@@ -125,6 +145,16 @@ impl DriverImage {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_image_that_was_not_tidied_yet_is_cleared_and_served_again() {
+        let image = DriverImage::new();
+        let start = image.during(-1, || image.map(MIN_SIZE)).unwrap();
+        image.lent.lock().as_mut().unwrap().fill(7);
+        assert!(image.unmap(start, MIN_SIZE));
+        assert_eq!(image.during(-1, || image.map(MIN_SIZE)), Some(start));
+        assert!(image.lent.lock().as_ref().unwrap().iter().all(|&byte| byte == 0));
+    }
 
     #[test]
     fn only_the_drivers_image_is_served_and_kept() {

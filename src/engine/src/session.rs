@@ -172,8 +172,7 @@ impl<'a> Session<'a> {
 
     fn walk(&mut self, target: Stage, device_map: &[GpuPair]) -> Result<(), Error> {
         self.show(if target > self.machine.stage { State::Suspending } else { State::Resuming });
-        while let Some((phase, during, next)) = self.machine.stage.step_towards(target) {
-            self.machine.stage = during;
+        while let Some((phase, next)) = self.machine.stage.step_towards(target) {
             match phase {
                 Some(phase) => self.timed(phase, |session| session.step(phase, device_map))?,
                 None => self.machine.stash.end_cycle(self.lifecycle.memory.driver),
@@ -227,10 +226,14 @@ impl<'a> Session<'a> {
             Phase::DriverUnlock => driver.unlock_process()?,
             Phase::Grow => machine.shrunk.grow(driver)?,
             Phase::CopyIn => {
+                machine.stage = Stage::Unmapping;
                 machine.stash.restore(memory, copied)?;
                 memory.loans.unseal();
             }
-            Phase::Attach => machine.stash.attach(memory)?,
+            Phase::Attach => {
+                machine.stage = Stage::Detaching;
+                machine.stash.attach(memory)?;
+            }
             Phase::Open => machine.closed = None,
         }
         Ok(())

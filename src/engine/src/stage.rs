@@ -80,28 +80,28 @@ impl Stage {
         Self::Locked < self && self < Self::Released
     }
 
-    /// The step that leads towards `target`, the stage while it runs, and the one that it reaches.
-    /// The way back from `Copied` needs no step of its own.
-    pub(crate) fn step_towards(self, target: Self) -> Option<(Option<Phase>, Self, Self)> {
+    /// The step that leads towards `target`, and the stage that it reaches. The way back from
+    /// `Copied` needs no step of its own.
+    pub(crate) fn step_towards(self, target: Self) -> Option<(Option<Phase>, Self)> {
         use Stage::*;
-        let (phase, during, next) = match (self, target > self) {
+        let (phase, next) = match (self, target > self) {
             _ if self == target => return None,
-            (Running, _) => (Phase::Drain, self, Locked),
-            (Locked, true) => (Phase::CopyOut, self, Copied),
-            (Copied | Detaching, true) => (Phase::Detach, self, Detached),
-            (Detached | Unmapping, true) => (Phase::Unmap, self, Released),
-            (Released, true) => (Phase::Shrink, self, Shrunk),
-            (Shrunk, true) => (Phase::DriverLock, self, DriverLocked),
-            (DriverLocked, true) => (Phase::DriverCheckpoint, self, Checkpointed),
-            (Checkpointed, _) => (Phase::DriverRestore, self, DriverLocked),
-            (DriverLocked, false) => (Phase::DriverUnlock, self, Shrunk),
-            (Shrunk, false) => (Phase::Grow, self, Released),
-            (Unmapping | Released, false) => (Phase::CopyIn, Unmapping, Detached),
-            (Detaching | Detached, false) => (Phase::Attach, Detaching, Copied),
-            (Copied, false) => return Some((None, self, Locked)),
-            (Locked, false) => (Phase::Open, self, Running),
+            (Running, _) => (Phase::Drain, Locked),
+            (Locked, true) => (Phase::CopyOut, Copied),
+            (Copied | Detaching, true) => (Phase::Detach, Detached),
+            (Detached | Unmapping, true) => (Phase::Unmap, Released),
+            (Released, true) => (Phase::Shrink, Shrunk),
+            (Shrunk, true) => (Phase::DriverLock, DriverLocked),
+            (DriverLocked, true) => (Phase::DriverCheckpoint, Checkpointed),
+            (Checkpointed, _) => (Phase::DriverRestore, DriverLocked),
+            (DriverLocked, false) => (Phase::DriverUnlock, Shrunk),
+            (Shrunk, false) => (Phase::Grow, Released),
+            (Unmapping | Released, false) => (Phase::CopyIn, Detached),
+            (Detaching | Detached, false) => (Phase::Attach, Copied),
+            (Copied, false) => return Some((None, Locked)),
+            (Locked, false) => (Phase::Open, Running),
         };
-        Some((Some(phase), during, next))
+        Some((Some(phase), next))
     }
 
     /// Where `command` leads from here, if it applies.
@@ -127,7 +127,7 @@ mod tests {
     fn path(mut stage: Stage, command: Command) -> Option<Vec<Phase>> {
         let goal = stage.goal(command)?;
         let step = || {
-            let (phase, _, next) = stage.step_towards(goal)?;
+            let (phase, next) = stage.step_towards(goal)?;
             stage = next;
             Some(phase)
         };

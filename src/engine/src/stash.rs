@@ -86,7 +86,8 @@ impl Stash {
         self.borrowed.iter_mut().try_for_each(|(_, block)| block.release(memory.driver))?;
         neighbours.replace_descriptors(&self.borrowed_handles(), &placeholder)?;
         // Another member may have lent memory by an answer that never arrived.
-        let is_other = |pid: &u32| *pid != std::process::id() && !self.owners().contains(pid);
+        let owners = self.owners();
+        let is_other = |pid: &u32| *pid != std::process::id() && !owners.contains(pid);
         for member in memory.loans.party().into_iter().filter(is_other) {
             let _ = neighbours.report_detached(member);
         }

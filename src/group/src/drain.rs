@@ -25,9 +25,13 @@ const ROUND: Duration = Duration::from_millis(1);
 pub(crate) fn drain(group: &mut Group, timeout: Duration) -> Result<(), Failure> {
     let deadline = Instant::now() + timeout;
     let (mut patience, mut grace) = (FIRST_PATIENCE, FIRST_GRACE);
+    // Since when each member has not been seen at rest.
+    let mut restless = BTreeMap::new();
     loop {
         let give_up = deadline.min(Instant::now() + patience);
-        let Some((pid, what)) = attempt(group, give_up, &mut grace)? else { return Ok(()) };
+        let Some((pid, what)) = attempt(group, give_up, &mut grace, &mut restless)? else {
+            return Ok(());
+        };
         if Instant::now() + BREATHER >= deadline {
             let message = format!(
                 "drain failed: waited {timeout:?} for {what}; \
@@ -41,11 +45,12 @@ pub(crate) fn drain(group: &mut Group, timeout: Duration) -> Result<(), Failure>
     }
 }
 
-/// Returns the member that has stalled longest by `give_up`, and what it waits for.
+/// Returns the member that has been `restless` longest by `give_up`, and what it waits for.
 fn attempt(
     group: &mut Group,
     give_up: Instant,
     grace: &mut Duration,
+    restless: &mut BTreeMap<u32, Instant>,
 ) -> Result<Option<(u32, String)>, Failure> {
     let (mut stalled, mut admit) = (BTreeMap::<u32, (Instant, String)>::new(), false);
     loop {
@@ -63,11 +68,15 @@ fn attempt(
                 _ => {}
             }
         }
-        let Some((&pid, (since, what))) = stalled.iter().min_by_key(|(_, stall)| stall.0) else {
-            return Ok(None);
-        };
+        *restless = (stalled.iter())
+            .map(|(pid, (since, _))| (*pid, *restless.get(pid).unwrap_or(since)))
+            .collect();
+        let Some(since) = stalled.values().map(|(since, _)| since).min() else { return Ok(None) };
         if Instant::now() >= give_up {
-            return Ok(Some((pid, what.clone())));
+            return Ok(stalled
+                .into_iter()
+                .min_by_key(|(pid, _)| restless[pid])
+                .map(|(pid, stall)| (pid, stall.1)));
         }
         // After each launch, a round of plain waiting shows whether it was the one.
         admit = !admit && since.elapsed() > *grace;

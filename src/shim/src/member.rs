@@ -24,16 +24,13 @@ impl Member {
         request: &Request,
         party: Vec<u32>,
     ) -> Result<Self, Failure> {
-        let (mut options, mut forced) = (Options { party, ..Options::default() }, [false; 2]);
+        let mut options = Options { party, ..Options::default() };
         let (command, timeout_ms) = match *request {
-            Request::Suspend { keep_context, timeout_ms, ignore_rdma, force } => {
-                (options.ignore_rdma, forced[0]) = (ignore_rdma, force);
+            Request::Suspend { keep_context, timeout_ms, ignore_rdma, .. } => {
+                options.ignore_rdma = ignore_rdma;
                 (Command::Suspend { keep_context }, timeout_ms)
             }
-            Request::Resume { timeout_ms, force, .. } => {
-                forced[1] = force;
-                (Command::Resume, timeout_ms)
-            }
+            Request::Resume { timeout_ms, .. } => (Command::Resume, timeout_ms),
             Request::Lock { timeout_ms } => (Command::Lock, timeout_ms),
             Request::Checkpoint => (Command::Checkpoint, None),
             Request::Restore { .. } => (Command::Restore, None),
@@ -46,7 +43,9 @@ impl Member {
         };
         options.timeout = timeout_ms.map(|ms| Duration::from_millis(ms.min(u32::MAX.into())));
         let session = runtime.lifecycle.join(command, options).map_err(report::failure)?;
-        let [checks_host, checks_gpus] = forced.map(|forced| settings::get().check_room && !forced);
+        let checks = settings::get().check_room;
+        let checks_host = checks && !matches!(request, Request::Suspend { force: true, .. });
+        let checks_gpus = checks && !matches!(request, Request::Resume { force: true, .. });
         Ok(Self { runtime, session: Some(session), turns: Vec::new(), checks_host, checks_gpus })
     }
 
