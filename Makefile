@@ -2,7 +2,7 @@ PYTHON ?= python3
 RELEASE := target/release
 VENV := .venv/bin
 
-.PHONY: build demo test lint dist
+.PHONY: build demo test lint kernels dist
 
 build:
 	cargo build --release --locked
@@ -24,6 +24,10 @@ lint: $(VENV)/pytest
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy
+	$(VENV)/python tools/compile_kernels.py --check
+
+kernels: $(VENV)/pytest
+	$(VENV)/python tools/compile_kernels.py
 
 # The binaries that the GPU tests and the benchmark need, for a machine without Rust.
 dist: build

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench import cycles, link, overhead, tables
+from bench import cycles, link, overhead, savings, tables
 from bench.workloads import ROWS
 from tools.devkit.cuda import Cuda, CudaError
 
@@ -26,7 +26,8 @@ def machine() -> cycles.Json:
 
 
 def main() -> None:
-    known = [*ROWS, *overhead.MEASUREMENTS]
+    others = {**overhead.MEASUREMENTS, **savings.MEASUREMENTS}
+    known = [*ROWS, *others]
     parser = argparse.ArgumentParser("python3 -m bench", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(known)} (default: all)")
     parser.add_argument("--cycles", type=int, default=4, help="for gpuckpt (default: 4)")
@@ -34,7 +35,12 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, default=Path("results.json"), help="default: results.json"
     )
+    parser.add_argument("--add", action="store_true", help="go on with the run that is in --out")
+    parser.add_argument("--weights", type=Path, help="a safetensors file whose image is measured")
     arguments = parser.parse_args()
+    for file in filter(None, (arguments.weights, arguments.add and arguments.out)):
+        if not file.is_file():
+            parser.error(f"there is no file {file}")
     if unknown := set(arguments.rows) - set(known):
         parser.error(f"no row {', '.join(sorted(unknown))}; there are {', '.join(known)}")
     if arguments.cycles < 2 or arguments.stock_cycles < 0:
@@ -45,16 +51,21 @@ def main() -> None:
         results = {"machine": machine(), "link": link.measure(), "rows": {}}
     except (OSError, CudaError) as error:
         sys.exit(f"bench: this needs an NVIDIA GPU, its driver and nvidia-smi: {error}")
+    if arguments.add:
+        results = json.loads(arguments.out.read_text())
 
-    failed = []
-    for row in arguments.rows or known:
+    failed, rows = [], arguments.rows or known
+    if arguments.weights:
+        others["real_weights"] = lambda: savings.real_weights(arguments.weights)
+        rows = [*rows, "real_weights"]
+    for row in rows:
         print(f"measuring {row}", file=sys.stderr, flush=True)
         try:
             if row in ROWS:
                 counts = arguments.cycles, arguments.stock_cycles
                 results["rows"][row] = cycles.measure(cu, row, *counts)
             else:
-                results[row] = overhead.MEASUREMENTS[row]()
+                results[row] = others[row]()
         except (RuntimeError, CudaError) as error:
             print(f"bench: {row} failed: {error}", file=sys.stderr)
             failed.append(row)

@@ -1,13 +1,18 @@
 """Times suspends and resumes of one workload, by the stock driver and by gpuckpt."""
 
+import os
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
-from bench.workloads import ROWS
+from bench.workloads import CORES, DOUBLEWORD, ROWS
 from tools.devkit.cuda import Cuda, CudaError, MiB
-from tools.devkit.product import gpu_used_mib, gpuckpt, host_bytes
+from tools.devkit.product import SHIM, gpu_used_mib, gpuckpt, host_bytes
 from tools.devkit.remote import Remote
 
 Json = dict[str, Any]
@@ -43,17 +48,13 @@ def by_gpuckpt(action: str, pid: int) -> Json:
     seconds, status = timed(gpuckpt, action, pid)
     last = status[f"last_{action}"]
     phases = {phase["name"]: phase["seconds"] for phase in last["phases"]}
-    return {
-        "seconds": seconds,
-        "phases": phases,
-        "bytes": last["bytes"],
-        "streams": last["streams"],
-    }
+    return {**last, "seconds": seconds, "phases": phases, "image_bytes": status["image_bytes"]}
 
 
-def run_cycles(row: str, preload: bool, count: int, act: Callable[[str, int], Json]) -> Json:
+def run_cycles(row: str, preload: Path | str, count: int, act: Callable[[str, int], Json]) -> Json:
     idle, suspends, resumes = gpu_used_mib(), [], []
-    with Remote(preload) as program:
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[: CORES.get(row)]))
+    with Remote(False, ["taskset", "-c", cores], LD_PRELOAD=preload) as program:
         program(load, row)
         result = {"gpu_mib_running": gpu_used_mib() - idle}
         for turn in range(count):
@@ -82,7 +83,15 @@ def typical(samples: list[Json]) -> Json:
 
 
 def measure(cu: Cuda, row: str, cycles: int, stock_cycles: int) -> Json:
-    result = {"gpuckpt": run_cycles(row, True, cycles, by_gpuckpt)}
-    if stock_cycles:
-        result["stock"] = run_cycles(row, False, stock_cycles, lambda *a: by_driver(cu, *a))
+    result, stock = {"gpuckpt": run_cycles(row, SHIM, cycles, by_gpuckpt)}, partial(by_driver, cu)
+    if stock_cycles and row not in CORES:
+        result["stock"] = run_cycles(row, "", stock_cycles, stock)
+    if stock_cycles and row in DOUBLEWORD:
+        with tempfile.TemporaryDirectory() as folder:
+            library, source = (
+                Path(folder, "huge_image.so"),
+                Path(__file__).with_name("huge_image.c"),
+            )
+            subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+            result["doubleword"] = run_cycles(row, library, 2, stock)
     return result

@@ -21,6 +21,36 @@ def comparison(row: Json, action: str) -> str:
     return f"{stock:.2f} → {ours:.2f} (**{stock / ours:.1f}x**)"
 
 
+def doubleword(row: Json) -> str:
+    alone = row.get("doubleword")
+    return f"{alone['suspend']['seconds']:.2f} / {alone['resume']['seconds']:.2f}" if alone else "-"
+
+
+def traffic(ours: Json) -> list[str]:
+    out, back = ours["suspend"], ours["resume"]
+    sizes = [
+        out["bytes"],
+        *(c[f"{kind}_bytes"] for c in (out, back) for kind in ("skipped", "sent")),
+    ]
+    share = f"{out['image_bytes'] / out['bytes']:.3f}" if out["bytes"] else "-"
+    return [*(str(size >> 20) for size in sizes), share]
+
+
+def types(results: Json) -> Iterator[list[str]]:
+    for name, kind in results.get("types", {}).items():
+        rate, link = kind["up_gb_per_s"], results["link"]["up_gb_per_s"]
+        yield [name, f"{kind['image']:.3f}", f"{rate:.1f} GB/s ({rate / link:.0%})"]
+    if real := results.get("real_weights"):
+        yield [f"{real['bytes'] >> 20} MiB of {real['name']}", f"{real['image']:.3f}", "-"]
+
+
+def savings_cost(results: Json) -> Iterator[list[str]]:
+    cost = results.get("savings_cost")
+    for action, name in (("suspend", "Repeated suspend"), ("resume", "Resume")) if cost else ():
+        off, on = (results["savings_cost"][kind][action]["seconds"] for kind in ("off", "on"))
+        yield [name, f"{off:.3f} s", f"{on:.3f} s", f"{on / off - 1:+.1%}"]
+
+
 def phases(ours: Json, link: Json) -> list[str]:
     out, back = ours["suspend"]["phases"], ours["resume"]["phases"]
     gigabytes = ours["suspend"]["bytes"] / 1e9
@@ -68,8 +98,11 @@ def markdown(results: Json) -> str:
         f"{link['down_gb_per_s']:.1f} GB/s down.\n",
         table(
             "Seconds, stock driver → gpuckpt",
-            ["Row", "First suspend", "Repeated suspend", "Resume"],
-            ([name, *(comparison(row, action) for action in ACTIONS)] for name, row in rows),
+            ["Row", "First suspend", "Repeated suspend", "Resume", "Doubleword's method alone"],
+            (
+                [name, *(comparison(row, action) for action in ACTIONS), doubleword(row)]
+                for name, row in rows
+            ),
         ),
         table(
             "gpuckpt's phases in seconds, with each copy's share of the link",
@@ -87,6 +120,17 @@ def markdown(results: Json) -> str:
                 "Over stock's peak",
             ],
             ([name, *memory(row)] for name, row in rows),
+        ),
+        table(
+            "Bytes of a repeated cycle, in MiB",
+            ["Row", "Raw", "Skipped out", "Sent out", "Skipped in", "Sent in", "Image / raw"],
+            ([name, *traffic(row["gpuckpt"])] for name, row in rows),
+        ),
+        table("The code on each type", ["Type", "Image / raw", "Copy in"], types(results)),
+        table(
+            "The cost of the savings on incompressible data",
+            ["", "All off", "Default", "Added"],
+            savings_cost(results),
         ),
         table("The cost of preloading", ["", "Plain", "Preloaded", "Added"], overheads(results)),
     ]

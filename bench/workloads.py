@@ -4,11 +4,13 @@ A workload's `change` does what happens between two cycles, and `is_intact` chec
 """
 
 import os
+import random
 from typing import Any
 
-from tools.devkit.cuda import Buffer, Cuda, GiB
+from tools.devkit.cuda import Buffer, Cuda, GiB, MiB
 
 LAYOUTS = {"large": 4, "small": 4096}
+TENSOR = 32 * MiB
 
 
 class Incompressible:
@@ -87,6 +89,45 @@ class Jax:
         return all((array == self.draw(seed)).all() for array, seed in pairs)
 
 
+class Weights:
+    """Normally distributed values, of which 0.5% change between cycles, and a cache of zeros."""
+
+    def __init__(
+        self, cu: Cuda, gibibytes: int, cache_gibibytes: int, dtype: str = "bfloat16"
+    ) -> None:
+        import torch
+
+        self.dtype = getattr(torch, dtype)
+        self.seeds = list(range(gibibytes * GiB // TENSOR))
+        self.tensors = [self.draw(seed) for seed in self.seeds]
+        self.cache = torch.zeros(cache_gibibytes, GiB, dtype=torch.uint8, device="cuda")
+        self.change()
+
+    def draw(self, seed: int) -> Any:
+        import torch
+
+        # As in quantised models, fp8 is scaled to fill its range.
+        deviation = torch.finfo(self.dtype).max / 6 if self.dtype.itemsize == 1 else 0.02
+        values = torch.empty(TENSOR // self.dtype.itemsize, device="cuda")
+        values.normal_(std=deviation, generator=torch.Generator("cuda").manual_seed(seed))
+        return values.to(self.dtype).view(torch.uint8)
+
+    def change(self) -> None:
+        import torch
+
+        for place in random.Random(max(self.seeds)).sample(
+            range(len(self.seeds)), len(self.seeds) // 200
+        ):
+            self.seeds[place] = max(self.seeds) + 1
+            self.tensors[place].copy_(self.draw(self.seeds[place]))
+        torch.cuda.empty_cache()
+
+    def is_intact(self) -> bool:
+        pairs = zip(self.tensors, self.seeds, strict=True)
+        intact = all(tensor.equal(self.draw(seed)) for tensor, seed in pairs)
+        return intact and not any(row.any() for row in self.cache)
+
+
 class Model:
     """The Llama-shaped model, which answers a prompt between cycles."""
 
@@ -113,5 +154,12 @@ ROWS: dict[str, tuple[type, tuple[int, ...]]] = {
     "32g-jax": (Jax, (32, 256)),
     "32g-expandable": (Expandable, (32, 256)),
     "32g-pool": (Pooled, (32, 256)),
+    "32g-4-cores": (Incompressible, (32, LAYOUTS["large"])),
+    "32g-bf16": (Weights, (32, 0)),
+    "16g-bf16-40g-cache": (Weights, (16, 40)),
     "llama": (Model, ()),
 }
+# The rows that are held to so many cores.
+CORES = {"32g-4-cores": 4}
+# The rows that also run with Doubleword's method alone.
+DOUBLEWORD = {"8g-large", "32g-bf16", "llama"}

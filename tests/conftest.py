@@ -11,11 +11,12 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
-from tests import sharing, support
+from tests import floats, sharing, support
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, GiB, MiB
 from tools.devkit.remote import Remote
 
+cloudpickle.register_pickle_by_value(floats)
 cloudpickle.register_pickle_by_value(sharing)
 cloudpickle.register_pickle_by_value(support)
 

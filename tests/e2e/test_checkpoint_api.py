@@ -6,7 +6,7 @@ import pytest
 
 from tests import support
 from tests.support import ILLEGAL_STATE, TRACKED, fill, intact, status
-from tools.devkit.cuda import Cuda, ints
+from tools.devkit.cuda import Cuda, MiB, ints
 from tools.devkit.product import gpuckpt
 
 RUNNING, LOCKED, CHECKPOINTED = range(3)
@@ -46,7 +46,7 @@ def test_states_and_codes_are_the_drivers(start, caller, target, fast):
         assert controller(Cuda.checkpoint_state, app.pid) == (0, state), action
     assert intact(app, buffers)
     if target == "preloaded":
-        assert status(app)["image_bytes"] == TRACKED * fast
+        assert (status(app)["image_bytes"] > TRACKED - MiB) == fast
 
 
 def test_targets_without_cuda_get_the_drivers_codes(either, start):

@@ -35,11 +35,9 @@ def phases(timing):
 def test_a_cycle_brings_every_byte_back(app):
     buffers = fill(app)
     out = gpuckpt("suspend", app.pid)
-    assert (out["tracked_bytes"], out["image_bytes"], out["context_kept"]) == (
-        TRACKED,
-        TRACKED,
-        False,
-    )
+    assert (out["tracked_bytes"], out["context_kept"]) == (TRACKED, False)
+    # The padding of one allocation may shrink.
+    assert TRACKED - MiB < out["image_bytes"] <= TRACKED
     assert phases(out["last_suspend"]) == [
         "check",
         "drain",
@@ -315,7 +313,9 @@ def test_commands_twice_out_of_order_and_at_once_harm_nothing(app):
 
 
 @pytest.mark.alone
-def test_a_hundred_cycles_leave_everything_flat(app, on_gpu):
+def test_a_hundred_cycles_leave_everything_flat(start, on_gpu):
+    app = start(**support.STEADY_MALLOC)
+
     def counts():
         threads, descriptors = (
             len(os.listdir(f"/proc/{app.pid}/{what}")) for what in ("task", "fd")

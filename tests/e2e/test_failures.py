@@ -74,6 +74,14 @@ def test_a_failed_resume_holds_nothing_and_can_be_repeated(app, call, nth):
     assert intact(app, buffers)
 
 
+def test_a_gpu_without_room_for_a_stream_is_copied_on_the_legacy_one(app):
+    buffers = fill(app)
+    for command in ("suspend", "resume"):
+        app(sim, "Fail", "cuStreamCreate", 1, OUT_OF_MEMORY)
+        gpuckpt(command, app.pid)
+    assert intact(app, buffers)
+
+
 def test_a_copy_across_neighbours_that_the_driver_refuses_goes_in_pieces(app):
     buffers = app(Cuda.filled, 2 * MiB, 2 * MiB)
     for copy in ("cuMemcpyDtoHAsync_v2", "cuMemcpyHtoDAsync_v2"):

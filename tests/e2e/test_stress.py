@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.support import await_rest, cycle, eventually, in_thread, sim, status
+from tests.support import STEADY_MALLOC, await_rest, cycle, eventually, in_thread, sim, status
 from tools.devkit.cuda import Cuda, KiB, MiB
 from tools.devkit.product import host_bytes
 
@@ -72,7 +72,7 @@ def test_cycles_under_load_leave_no_wrong_byte_and_no_leak(start, on_gpu):
         cycle(app)
         await_rest(app)
 
-    app, rng, cycles = start(), random.Random(1), 100 if on_gpu else 1000
+    app, rng, cycles = start(**STEADY_MALLOC), random.Random(1), 100 if on_gpu else 1000
     app(lambda cu: cu.cuMemFree_v2(cu.get("cuMemAllocAsync", 2 * MiB, 0)))
     under_load(cycles // 20)
     before, memory = counts(), host_bytes(app.pid)

@@ -6,8 +6,9 @@ import signal
 
 import pytest
 
+from tests.floats import weights
 from tests.sharing import Pair
-from tests.support import UNKNOWN, cycle, eventually, fill, intact, sim
+from tests.support import UNKNOWN, await_rest, cycle, eventually, fill, intact, sim
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt
@@ -77,14 +78,27 @@ def sweep_driver_calls(command, program, pids, check):
         ("resume", "driver_restore driver_unlock grow copy_in"),
     ],
 )
-def test_each_driver_call_fails_in_turn(start, command, phases):
-    def check():
-        assert intact(app, buffers)
-        cycle(app)
-        assert intact(app, buffers)
+@pytest.mark.parametrize("direct", [0, 1])
+def test_each_driver_call_fails_in_turn(start, command, phases, direct):
+    def is_whole():
+        return intact(app, buffers) and app(Cuda.read, address, len(saved)) == saved
 
-    app = start(GPUCKPT_STREAMS=2, GPUCKPT_CHUNK_SIZE="16M")
-    buffers = app(of_every_kind) + app(Cuda.filled, 2 * MiB)
+    def check():
+        assert is_whole()
+        cycle(app)
+        assert is_whole()
+        await_rest(app)
+
+    settings = {
+        "STREAMS": 2,
+        "CHUNK_SIZE": "16M",
+        "KEEP_IMAGE": 0,
+        "DIRECT": direct,
+        "VERIFY": direct,
+    }
+    app = start(**{f"GPUCKPT_{name}": value for name, value in settings.items()})
+    buffers = app(of_every_kind)
+    address = app(Cuda.holding, saved := weights("fp32", 2 * MiB) + bytes(2 * MiB))
     assert sweep_driver_calls(command, app, [app.pid], check) == set(phases.split())
 
 

@@ -139,6 +139,15 @@ class Cuda:
         self.cuMemcpyDtoH_v2(data, address, size)
         return data.raw
 
+    def write(self, address: int, data: bytes) -> None:
+        self.cuMemcpyHtoD_v2(address, data, len(data))
+        self.cuCtxSynchronize()
+
+    def holding(self, data: bytes) -> int:
+        """Allocate memory with these contents."""
+        self.write(address := self.get("cuMemAlloc_v2", len(data)), data)
+        return address
+
     def digest(self, buffers: list[Buffer]) -> list[str]:
         self.cuCtxSynchronize()
         return [hashlib.sha256(self.read(b.address, b.size)).hexdigest() for b in buffers]

@@ -254,13 +254,24 @@ pub struct Trigger {
 }
 
 /// How long a suspend or a resume took.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Timing {
     /// All phases together.
     pub seconds: f64,
-    /// The bytes that gpuckpt moved.
+    /// The device memory that gpuckpt moved.
     pub bytes: u64,
-    /// The streams that moved them.
+    /// The part of it for which nothing crossed the link.
+    pub skipped_bytes: u64,
+    /// The part of that which one value fills. The rest was in the kept image.
+    pub filled_bytes: u64,
+    /// What crossed the link.
+    pub sent_bytes: u64,
+    /// The part of that which went straight from the image.
+    pub direct_bytes: u64,
+    /// The device memory whose digests were compared.
+    pub verified_bytes: u64,
+    /// The streams that moved it.
     pub streams: usize,
     /// Each step, in order.
     pub phases: Vec<PhaseTiming>,

@@ -3,13 +3,18 @@
 //! Handles are opaque integers. As in C, a caller must not use one after destroying it.
 
 mod api;
+mod direct;
 mod error;
+mod module;
 mod ring;
+mod stream;
 mod table;
 mod types;
 
 pub use api::insist;
+pub use direct::{Direct, Pins};
 pub use error::{CallError, Code, CuResult};
-pub use ring::{Lane, Ring, SLOTS_PER_LANE};
+pub use module::{Module, Scratch};
+pub use ring::{Lane, Ring, SLOTS_PER_LANE, across_mappings};
 pub use table::{Driver, LIBRARY};
 pub use types::*;

@@ -3,12 +3,11 @@
 //! The types keep a slot out of Rust's reach while the GPU may touch it. Dropping a lane waits for
 //! its copies, so lanes must not be leaked.
 
-use crate::{CallError, Code, Driver, Event, Span, Stream, api::output, insist};
+use crate::{CallError, Code, Driver, Event, Span, Stream, insist, stream::OwnStream};
 
 /// While the CPU works on one slot of a lane, the GPU works on the other.
 pub const SLOTS_PER_LANE: usize = 2;
 
-const STREAM_NON_BLOCKING: u32 = 1;
 /// Every mapping starts and ends on a multiple of this.
 const GRANULE: u64 = 2 << 20;
 
@@ -48,7 +47,7 @@ struct Slot<'a> {
 /// One stream in the current context, with slots that it uses in turn.
 pub struct Lane<'a> {
     driver: &'a Driver,
-    stream: Stream,
+    stream: OwnStream<'a>,
     slots: Vec<Slot<'a>>,
     turn: usize,
     /// Set when a copy was queued that no event covers.
@@ -58,7 +57,7 @@ pub struct Lane<'a> {
 impl<'a> Lane<'a> {
     /// Makes a lane over one part of a [`Ring`].
     pub fn new(driver: &'a Driver, memory: &'a mut [u8]) -> Result<Self, CallError> {
-        let stream = output(|stream| driver.cuStreamCreate(stream, STREAM_NON_BLOCKING))?;
+        let stream = OwnStream::new(driver)?;
         let mut lane = Self { driver, stream, slots: Vec::new(), turn: 0, failure: None };
         for memory in memory.chunks_exact_mut(memory.len() / SLOTS_PER_LANE) {
             lane.slots.push(Slot { memory, copied: driver.event()? });
@@ -74,6 +73,11 @@ impl<'a> Lane<'a> {
         Ok(slot.memory)
     }
 
+    /// Its stream, for work that must come before the next copy.
+    pub fn stream(&self) -> Stream {
+        self.stream.handle
+    }
+
     /// Passes the turn to the next slot without a copy.
     pub fn skip(&mut self) {
         self.turn = (self.turn + 1) % SLOTS_PER_LANE;
@@ -81,7 +85,7 @@ impl<'a> Lane<'a> {
 
     /// Starts to scatter the slot over `spans`, and passes the turn on.
     pub fn upload(&mut self, spans: &[Span]) -> Result<(), CallError> {
-        let (driver, stream) = (self.driver, self.stream);
+        let (driver, stream) = (self.driver, self.stream());
         // SAFETY: the slot is not lent again, nor dropped, before the copy has ended.
         self.start(spans, |host, span| unsafe {
             driver.cuMemcpyHtoDAsync_v2(span.address, host.as_ptr(), host.len(), stream)
@@ -90,7 +94,7 @@ impl<'a> Lane<'a> {
 
     /// Starts to gather `spans` into the slot, and passes the turn on.
     pub fn download(&mut self, spans: &[Span]) -> Result<(), CallError> {
-        let (driver, stream) = (self.driver, self.stream);
+        let (driver, stream) = (self.driver, self.stream());
         // SAFETY: the slot is not lent again, nor dropped, before the copy has ended.
         self.start(spans, |host, span| unsafe {
             driver.cuMemcpyDtoHAsync_v2(host.as_mut_ptr(), span.address, host.len(), stream)
@@ -99,7 +103,7 @@ impl<'a> Lane<'a> {
 
     /// Waits for every copy.
     pub fn finish(&mut self) -> Result<(), CallError> {
-        self.driver.cuStreamSynchronize(self.stream)
+        self.stream.finish()
     }
 
     fn start(
@@ -108,44 +112,44 @@ impl<'a> Lane<'a> {
         copy: impl Fn(&mut [u8], Span) -> Result<(), CallError>,
     ) -> Result<(), CallError> {
         let slot = &mut self.slots[self.turn];
-        let mut offset = 0;
-        let queued = spans
-            .iter()
-            .try_for_each(|&span| {
-                offset += span.len;
-                copy_across_mappings(&mut slot.memory[offset - span.len..offset], span, &copy)
-            })
-            .and_then(|()| self.driver.cuEventRecord(slot.copied, self.stream));
+        let copy = |offset: usize, span: Span| copy(&mut slot.memory[offset..][..span.len], span);
+        let queued = across_mappings(0, spans, copy)
+            .and_then(|()| self.driver.cuEventRecord(slot.copied, self.stream.handle));
         self.failure = self.failure.or(queued.err());
         self.skip();
         queued
     }
 }
 
-/// The driver takes a copy that spans neighbouring reservations, but does not promise to.
-fn copy_across_mappings(
-    host: &mut [u8],
-    span: Span,
-    copy: &impl Fn(&mut [u8], Span) -> Result<(), CallError>,
+/// Calls `copy` with each span, and with its offset if they lie end to end from `offset` on.
+///
+/// The driver takes a copy that spans neighbouring reservations, but does not promise to. So one
+/// that it refuses goes in pieces.
+pub fn across_mappings(
+    mut offset: usize,
+    spans: &[Span],
+    mut copy: impl FnMut(usize, Span) -> Result<(), CallError>,
 ) -> Result<(), CallError> {
-    let border = (span.address + 1).next_multiple_of(GRANULE);
-    match copy(host, span) {
-        Err(error) if error.code == Code::INVALID_VALUE && border < span.end() => {
-            let (first, rest) = host.split_at_mut((border - span.address) as usize);
-            copy(first, (span.address..border).into())?;
-            copy_across_mappings(rest, (border..span.end()).into(), copy)
+    for mut rest in spans.iter().copied() {
+        while let Err(error) = copy(offset, rest) {
+            let border = (rest.address + 1).next_multiple_of(GRANULE);
+            if error.code != Code::INVALID_VALUE || border >= rest.end() {
+                return Err(error);
+            }
+            copy(offset, (rest.address..border).into())?;
+            offset += (border - rest.address) as usize;
+            rest = (border..rest.end()).into();
         }
-        result => result,
+        offset += rest.len;
     }
+    Ok(())
 }
 
 impl Drop for Lane<'_> {
     fn drop(&mut self) {
-        // The wait fails only in a dead context, which copies nothing more.
-        let _ = insist(|| self.driver.cuStreamSynchronize(self.stream));
+        // An event may go before it is reached. The stream is dropped next, which waits.
         for slot in &self.slots {
             let _ = insist(|| self.driver.cuEventDestroy_v2(slot.copied));
         }
-        let _ = insist(|| self.driver.cuStreamDestroy_v2(self.stream));
     }
 }

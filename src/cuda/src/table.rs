@@ -2,10 +2,10 @@
 
 use crate::{
     Access, Address, AllocationProp, CallError, CheckpointArgs, Code, Context, CuResult, Device,
-    DeviceAttribute, Event, Location, MemHandle, PointerAttribute, Pool, PoolAttribute,
+    DeviceAttribute, Event, Function, Location, MemHandle, PointerAttribute, Pool, PoolAttribute,
     ProcessState, RestoreArgs, Stream, Uuid,
 };
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_char, c_void};
 
 /// The driver's soname.
 pub const LIBRARY: &str = "libcuda.so.1";
@@ -31,7 +31,7 @@ macro_rules! entry_points {
             $($raw: Option<unsafe extern "C" fn($($raw_ty),*) -> CuResult>,)*
         }
 
-        #[expect(non_snake_case, reason = "named as in cuda.h")]
+        #[expect(non_snake_case, clippy::too_many_arguments, reason = "as in cuda.h")]
         impl Driver {
             /// Fills the table through `lookup`, which returns null for a missing name.
             ///
@@ -121,6 +121,10 @@ entry_points! {
         cuMemRelease(handle: MemHandle);
         cuMemMap(address: Address, size: usize, offset: usize, handle: MemHandle, flags: u64);
         cuMemUnmap(address: Address, size: usize);
+        cuMemsetD32Async(address: Address, word: u32, count: usize, stream: Stream);
+        cuModuleUnload(module: usize);
+        cuLinkComplete(link: usize, code: &mut *const u8, size: &mut usize);
+        cuLinkDestroy(link: usize);
         cuStreamCreate(stream: &mut Stream, flags: u32);
         cuStreamDestroy_v2(stream: Stream);
         cuStreamSynchronize(stream: Stream);
@@ -143,6 +147,11 @@ entry_points! {
         cuMemcpyHtoDAsync_v2(to: Address, from: *const u8, size: usize, stream: Stream);
         cuMemcpyDtoHAsync_v2(to: *mut u8, from: Address, size: usize, stream: Stream);
         cuMemcpyPeerAsync(to: Address, to_context: Context, from: Address, from_context: Context, size: usize, stream: Stream);
+        cuModuleLoadData(module: &mut usize, code: *const u8);
+        cuModuleGetFunction(function: &mut Function, module: usize, name: *const c_char);
+        cuLinkCreate_v2(count: u32, options: *const u32, values: *const usize, link: &mut usize);
+        cuLinkAddData_v2(link: usize, kind: u32, data: *const c_char, size: usize, name: *const c_char, count: u32, options: *const u32, values: *const usize);
+        cuLaunchKernel(kernel: Function, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32, shared: u32, stream: Stream, parameters: *const *const c_void, extra: usize);
         cuPointerGetAttribute(value: *mut c_void, attribute: PointerAttribute, address: Address);
         cuCheckpointProcessCheckpoint(pid: i32, args: &CheckpointArgs);
         cuCheckpointProcessRestore(pid: i32, args: &RestoreArgs);

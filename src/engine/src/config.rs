@@ -18,7 +18,7 @@ pub enum KeepImage {
 pub struct Config {
     /// Copy streams for each GPU, each with a thread. `None` follows the usable cores.
     pub streams: Option<usize>,
-    /// The size of one transfer, in bytes.
+    /// The most that one transfer moves, in bytes.
     pub chunk_size: usize,
     /// How long a suspend waits for the application's GPU work to end.
     pub timeout: Duration,
@@ -26,6 +26,20 @@ pub struct Config {
     pub keep_image: KeepImage,
     /// Whether a suspend goes ahead although an RDMA device is open.
     pub ignore_rdma: bool,
+    /// Whether tiles that one value fills, or that the kept image holds, are not sent.
+    pub skip: bool,
+    /// Whether floating-point tiles are coded.
+    pub compress: bool,
+    /// Whether a resume pins the image and sends it without the ring. `None` follows the cores.
+    pub direct: Option<bool>,
+    /// Whether a resume compares digests.
+    pub verify: bool,
+}
+
+impl Config {
+    pub(crate) fn uses_kernels(&self) -> bool {
+        self.skip || self.compress || self.verify
+    }
 }
 
 impl Default for Config {
@@ -36,6 +50,10 @@ impl Default for Config {
             timeout: Duration::from_secs(30),
             keep_image: KeepImage::Auto,
             ignore_rdma: false,
+            skip: true,
+            compress: true,
+            direct: None,
+            verify: false,
         }
     }
 }

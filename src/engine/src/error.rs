@@ -50,6 +50,20 @@ pub enum Cause {
     /// The process has state that a suspend would break.
     #[error(transparent)]
     Obstacle(#[from] Obstacle),
+    /// The kernels are not to be had for a GPU.
+    #[error("the kernels need compute capability 7.5, and a driver that can compile them")]
+    NoKernels,
+    /// Memory has not come back as it left.
+    #[error(
+        "the memory at {address:#x} is not what was saved ({tiles} of the tiles differ); \
+         if that repeats, the image is damaged and the process needs a restart"
+    )]
+    Differs {
+        /// The first tile that differs.
+        address: u64,
+        /// How many do.
+        tiles: usize,
+    },
     /// A driver-style action came out of order.
     #[error("the action does not apply in this state")]
     WrongState,
@@ -66,9 +80,9 @@ impl Cause {
             Self::Host { .. } => Code::OUT_OF_MEMORY,
             Self::Export(code) => *code,
             Self::Busy(_) | Self::Owner { .. } | Self::StillBorrowed(_) => Code::NOT_READY,
-            Self::OldDriver | Self::Obstacle(_) => Code::NOT_SUPPORTED,
+            Self::OldDriver | Self::NoKernels | Self::Obstacle(_) => Code::NOT_SUPPORTED,
             Self::WrongState | Self::HeldByDriver => Code::ILLEGAL_STATE,
-            Self::Panic => Code::UNKNOWN,
+            Self::Differs { .. } | Self::Panic => Code::UNKNOWN,
         }
     }
 }

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod block;
+mod buffers;
 mod config;
 mod driver_image;
 mod error;
@@ -21,7 +22,9 @@ mod session;
 mod shrink;
 mod stage;
 mod stash;
+mod surveyor;
 mod sync_lock;
+mod tidy;
 mod transfer;
 mod workers;
 
@@ -32,7 +35,7 @@ pub use lifecycle::{Lifecycle, Options};
 pub use memory::*;
 pub use needs::{GpuNeed, Needs};
 pub use obstacles::Obstacle;
-pub use progress::{Phase, Report, Snapshot, State};
+pub use progress::{Phase, Report, Snapshot, State, Traffic};
 pub use quiesce::Gate;
 pub use session::Session;
 pub use stage::{Command, Stage};

@@ -41,13 +41,16 @@ pub struct Lifecycle {
     pub(crate) gate: &'static dyn Gate,
     pub(crate) config: Config,
     pub(crate) progress: Progress,
-    machine: Mutex<Machine>,
+    pub(crate) machine: Mutex<Machine>,
+    /// Held while the image is being unpinned behind the application's back.
+    pub(crate) may_unpin: Mutex<bool>,
 }
 
 impl Lifecycle {
     /// Starts out running.
     pub fn new(memory: &'static Memory, gate: &'static dyn Gate, config: Config) -> Self {
-        Self { memory, gate, config, machine: Mutex::default(), progress: Progress::default() }
+        let (machine, may_unpin) = (Mutex::default(), Mutex::new(true));
+        Self { memory, gate, config, machine, may_unpin, progress: Progress::default() }
     }
 
     /// What is going on. It does not wait for a command.
@@ -63,7 +66,7 @@ impl Lifecycle {
     /// Takes the process for a command, after any that is under way.
     ///
     /// A session changes its thread's affinity, so the thread must be gpuckpt's own.
-    pub fn join(&self, command: Command, options: Options) -> Result<Session<'_>, Error> {
+    pub fn join(&'static self, command: Command, options: Options) -> Result<Session, Error> {
         let timeout = options.timeout.unwrap_or(self.config.timeout);
         let mut machine = self
             .machine

@@ -6,6 +6,8 @@ use std::fs;
 
 /// More streams than this gain nothing on a PCIe 5 link.
 const MAX_STREAMS: usize = 12;
+/// So many cores copy as fast as the driver pins.
+const RING_CORES: usize = 6;
 
 /// Lets the calling thread run wherever any thread of the process may.
 ///
@@ -25,8 +27,16 @@ pub(crate) fn use_all_cores_of_the_process() {
 
 /// The streams for each of `devices` GPUs, within the thread's affinity and the cgroup's quota.
 pub(crate) fn default_streams(devices: usize) -> usize {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    (cores / devices.max(1)).clamp(1, MAX_STREAMS)
+    (cores() / devices.max(1)).clamp(1, MAX_STREAMS)
+}
+
+/// Whether pinning the image beats copying it. Neither gets faster with more GPUs.
+pub(crate) fn has_too_few_cores_for_the_ring() -> bool {
+    cores() < RING_CORES
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// The NUMA node that a GPU hangs on, where the machine has several.

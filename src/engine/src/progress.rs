@@ -83,13 +83,47 @@ impl std::fmt::Display for Phase {
     }
 }
 
+/// The bytes of one copy.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    /// The device memory.
+    pub raw: u64,
+    /// The part of it that one value fills.
+    pub filled: u64,
+    /// The part that the kept image held already.
+    pub unchanged: u64,
+    /// The part whose digests were compared.
+    pub verified: u64,
+    /// What crossed the link for the rest.
+    pub sent: u64,
+    /// The part of that which went without the ring.
+    pub direct: u64,
+    /// The streams that sent it.
+    pub streams: usize,
+}
+
+impl Traffic {
+    /// The device memory for which nothing crossed the link.
+    pub fn skipped(self) -> u64 {
+        self.filled + self.unchanged
+    }
+
+    pub(crate) fn add(&mut self, other: Self) {
+        self.raw += other.raw;
+        self.filled += other.filled;
+        self.unchanged += other.unchanged;
+        self.verified += other.verified;
+        self.sent += other.sent;
+        self.direct += other.direct;
+        self.streams += other.streams;
+    }
+}
+
 /// The timings of one suspend or resume.
 #[derive(Clone, Debug, Default)]
 pub struct Report {
-    /// The bytes that gpuckpt moved.
-    pub bytes: u64,
-    /// The streams that moved them.
-    pub streams: usize,
+    /// What gpuckpt moved.
+    pub traffic: Traffic,
     /// Each step, in order.
     pub phases: Vec<(Phase, Duration)>,
 }

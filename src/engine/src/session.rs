@@ -2,8 +2,7 @@
 //! ends, the process is left where the command began or where it was to lead.
 
 use crate::{
-    Cause, DRIVER_IMAGE, Error, KeepImage, Lifecycle, Needs, Options, Phase, Report, Snapshot,
-    Stage, State,
+    Cause, DRIVER_IMAGE, Error, Lifecycle, Needs, Options, Phase, Report, Snapshot, Stage, State,
     lifecycle::Machine,
     needs::{self, Footprint},
     obstacles, placement,
@@ -17,13 +16,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// `auto` keeps an image only if this share of each memory limit is still available beside it.
-const SPARE_SHARE: u64 = 4;
-
 /// A command that is under way.
-pub struct Session<'a> {
-    lifecycle: &'a Lifecycle,
-    machine: MutexGuard<'a, Machine>,
+pub struct Session {
+    lifecycle: &'static Lifecycle,
+    machine: MutexGuard<'static, Machine>,
     origin: Stage,
     /// The command's start and its goal, the one nearer to running first.
     ends: [Stage; 2],
@@ -33,10 +29,10 @@ pub struct Session<'a> {
     phases: Vec<(Phase, Duration)>,
 }
 
-impl<'a> Session<'a> {
+impl Session {
     pub(crate) fn new(
-        lifecycle: &'a Lifecycle,
-        machine: MutexGuard<'a, Machine>,
+        lifecycle: &'static Lifecycle,
+        machine: MutexGuard<'static, Machine>,
         goal: Stage,
         options: Options,
     ) -> Self {
@@ -61,9 +57,12 @@ impl<'a> Session<'a> {
     }
 
     /// Refuses what would break on the way to the further end, and says what room that takes.
-    pub fn check_down(&self) -> Result<Needs, Error> {
+    pub fn check_down(&mut self) -> Result<Needs, Error> {
         let Lifecycle { memory, config, .. } = self.lifecycle;
         let (stage, end) = (self.machine.stage, self.ends[1]);
+        if stage == Stage::Running && end > stage && config.uses_kernels() {
+            self.machine.stash.find_kernels(memory);
+        }
         if end <= stage.max(Stage::Locked) {
             return Ok(Needs::default());
         }
@@ -162,7 +161,7 @@ impl<'a> Session<'a> {
         if self.machine.stage <= Stage::Locked {
             self.lifecycle.memory.loans.set_party(Vec::new());
             if far > Stage::Locked {
-                self.keep_or_free_images();
+                self.lifecycle.tidy(&mut self.machine);
             }
         }
         self.publish();
@@ -197,7 +196,10 @@ impl<'a> Session<'a> {
             }
             Phase::Unmap => {
                 if memory.loans.seal()? && machine.stage == Stage::Detached {
-                    machine.stash.download(copied).inspect_err(|_| memory.loans.unseal())?;
+                    machine
+                        .stash
+                        .download(memory, copied)
+                        .inspect_err(|_| memory.loans.unseal())?;
                 }
                 machine.stage = Stage::Unmapping;
                 machine.stash.unmap(memory)?;
@@ -267,28 +269,12 @@ impl<'a> Session<'a> {
         self.lifecycle.progress.update(|now| now.state = state);
     }
 
-    fn keep_or_free_images(&mut self) {
-        let has_room = || {
-            let rooms = Room::measure();
-            !rooms.is_empty() && rooms.iter().all(|room| room.available >= room.limit / SPARE_SHARE)
-        };
-        let setting = self.lifecycle.config.keep_image;
-        let auto = setting == KeepImage::Auto;
-        let keep = setting == KeepImage::Always || (auto && has_room());
-        DRIVER_IMAGE.tidy(keep, auto);
-        if !keep {
-            self.machine.stash.give_back();
-        } else if auto {
-            self.machine.stash.make_reclaimable();
-        }
-    }
-
     fn publish(&mut self) {
         let Machine { stage, ref stash, harmed, .. } = *self.machine;
         let is_orphaned =
             stage > Stage::Copied && stash.check_owners_live(self.lifecycle.memory).is_err();
         let phases = std::mem::take(&mut self.phases);
-        let report = Report { bytes: stash.saved_bytes(), streams: stash.streams(), phases };
+        let report = Report { traffic: stash.traffic(), phases };
         self.lifecycle.progress.update(|now| {
             now.state = stage.state();
             now.settled = now.state;
@@ -308,7 +294,7 @@ impl<'a> Session<'a> {
     }
 }
 
-impl Drop for Session<'_> {
+impl Drop for Session {
     fn drop(&mut self) {
         self.settle();
     }

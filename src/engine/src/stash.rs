@@ -1,12 +1,14 @@
 //! The memory of one cycle: what is saved, where it is, and how to put it back.
 
 use crate::{
-    Cause, Config, Memory, Shareable,
+    Cause, Config, Memory, Shareable, Traffic,
     block::Block,
+    buffers::Buffers,
     placement,
-    transfer::{Buffers, Transfer},
+    transfer::Transfer,
     workers::{in_background, side_by_side},
 };
+use gpuckpt_codec::Compiled;
 use gpuckpt_cuda::{Device, Driver, insist};
 use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -14,6 +16,7 @@ use std::{
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
     os::fd::{AsFd, OwnedFd},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Instant,
 };
 
 /// One device's part of a cycle.
@@ -34,8 +37,9 @@ pub(crate) struct Stash {
     borrowed: Vec<(Shareable, Block)>,
     /// The handles in the image of which the application may have descriptors.
     exported: BTreeSet<(u32, u64)>,
-    streams: usize,
-    saved_bytes: u64,
+    /// For each device that has had a context, unless it cannot run them.
+    kernels: BTreeMap<Device, Option<Compiled>>,
+    traffic: Traffic,
 }
 
 impl Stash {
@@ -52,14 +56,43 @@ impl Stash {
         self.parts.iter().map(|(&device, part)| (device, part.transfer.bytes()))
     }
 
-    /// The bytes of the latest cycle.
-    pub fn saved_bytes(&self) -> u64 {
-        self.saved_bytes
+    /// That of the latest copy.
+    pub fn traffic(&self) -> Traffic {
+        self.traffic
     }
 
-    /// The streams of the latest cycle.
-    pub fn streams(&self) -> usize {
-        self.streams
+    /// Finds each device's kernels. That may take the loader's lock, so the gate must be open.
+    pub fn find_kernels(&mut self, memory: &Memory) {
+        let driver = memory.driver;
+        memory.with_contexts(|contexts| {
+            for &(context, device) in contexts {
+                if let Entry::Vacant(slot) = self.kernels.entry(device) {
+                    match driver.in_context(context, || Compiled::for_device(driver, device)) {
+                        Ok(code) => _ = slot.insert(code),
+                        Err(error) => tracing::warn!("GPU {} gets no kernels: {error}", device.0),
+                    }
+                }
+            }
+        });
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.buffers.values().any(|buffers| !buffers.pins.is_empty())
+    }
+
+    /// Unpins the image, or at least one piece of it `until` then. The application must be at rest.
+    pub fn unpin(&mut self, memory: &Memory, until: Option<Instant>) -> Result<(), Cause> {
+        let contexts = if self.is_pinned() { memory.contexts.live()? } else { return Ok(()) };
+        let lives = |context| contexts.iter().any(|&(live, _)| live == context);
+        for Buffers { pins, .. } in self.buffers.values_mut() {
+            while !pins.is_empty() {
+                pins.unpin_one(memory.driver, lives)?;
+                if until.is_some_and(|until| Instant::now() >= until) {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Copies all tracked memory to the host. The application must be at rest.
@@ -69,15 +102,17 @@ impl Stash {
         config: &Config,
         copied: &AtomicU64,
     ) -> Result<(), Cause> {
+        self.unpin(memory, None)?;
         memory.loans.set_disturbed(false);
-        let saved = self.plan(memory, config).and_then(|()| self.download(copied));
+        let saved = self.plan(memory, config).and_then(|()| self.download(memory, copied));
         saved.inspect_err(|_| self.end_cycle(memory.driver))
     }
 
     /// Fills the image from the device, which must hold every byte.
-    pub fn download(&mut self, copied: &AtomicU64) -> Result<(), Cause> {
+    pub fn download(&mut self, memory: &Memory, copied: &AtomicU64) -> Result<(), Cause> {
+        self.unpin(memory, None)?;
         copied.store(0, Relaxed);
-        self.each_device(|part, buffers| part.transfer.download(buffers, copied))
+        self.copy_each_device(|part, buffers| part.transfer.download(buffers, copied))
     }
 
     /// Unmaps the borrowed memory, keeps its addresses, and tells its owners.
@@ -128,6 +163,8 @@ impl Stash {
 
     /// Releases the saved memory that is still on the GPU, and keeps its addresses.
     pub fn unmap(&mut self, memory: &Memory) -> Result<(), Cause> {
+        // A resume that failed has left it pinned.
+        self.unpin(memory, None)?;
         memory.loans.neighbours.replace_descriptors(&self.exported, &placeholder)?;
         self.each_device(|part, _| {
             Ok(part.blocks.lock().iter_mut().try_for_each(|block| block.release(memory.driver))?)
@@ -136,8 +173,9 @@ impl Stash {
 
     /// Maps what is not mapped, and copies everything back. The image stays whole.
     pub fn restore(&mut self, memory: &Memory, copied: &AtomicU64) -> Result<(), Cause> {
+        self.unpin(memory, None)?;
         copied.store(0, Relaxed);
-        self.each_device(|part, buffers| {
+        self.copy_each_device(|part, buffers| {
             part.transfer.upload(buffers, copied, |mapped_up_to| {
                 for block in part.blocks.lock().iter_mut() {
                     block.restore(memory.driver)?;
@@ -172,7 +210,6 @@ impl Stash {
         let contexts = memory.contexts.live()?;
         let streams = config.streams.unwrap_or_else(|| placement::default_streams(by_device.len()));
         self.buffers.retain(|device, _| by_device.contains_key(device));
-        (self.streams, self.saved_bytes) = (0, 0);
         for (device, mut blocks) in by_device {
             // Any context on a device sees all of the memory that is mapped for the device.
             let context = match contexts.iter().find(|(_, of)| *of == device) {
@@ -187,10 +224,9 @@ impl Stash {
                 return Err(error.into());
             }
             blocks.sort_by_key(Block::window);
-            let windows = blocks.iter().map(Block::window);
-            let transfer = Transfer::new(driver, context, windows, config.chunk_size, streams);
-            self.streams += transfer.streams();
-            self.saved_bytes += transfer.bytes();
+            let windows = Vec::from_iter(blocks.iter().map(Block::window));
+            let code = self.kernels.get(&device).cloned().flatten();
+            let transfer = Transfer::new(driver, context, &windows, config, streams, code);
             self.parts.insert(device, Part { blocks: Mutex::new(blocks), transfer });
         }
         Ok(())
@@ -224,10 +260,20 @@ impl Stash {
 
     fn each_device(
         &mut self,
-        work: impl Fn(&Part, &mut Buffers) -> Result<(), Cause> + Sync,
+        work: impl Fn(&mut Part, &mut Buffers) -> Result<(), Cause> + Sync,
     ) -> Result<(), Cause> {
-        let jobs = self.parts.values().zip(self.buffers.values_mut()).collect();
+        let jobs = self.parts.values_mut().zip(self.buffers.values_mut()).collect();
         side_by_side(jobs, |(part, buffers)| work(part, buffers))
+    }
+
+    fn copy_each_device(
+        &mut self,
+        copy: impl Fn(&mut Part, &mut Buffers) -> Result<Traffic, Cause> + Sync,
+    ) -> Result<(), Cause> {
+        let total = Mutex::new(Traffic::default());
+        self.each_device(|part, buffers| copy(part, buffers).map(|more| total.lock().add(more)))?;
+        self.traffic = total.into_inner();
+        Ok(())
     }
 }
 

@@ -1,7 +1,8 @@
 //! Runs jobs side by side.
 
+use crate::placement;
 use parking_lot::Mutex;
-use std::thread;
+use std::{convert::Infallible, thread};
 
 /// Runs each job on a thread of its own, the caller's included, and returns an error if any did.
 ///
@@ -28,6 +29,16 @@ pub(crate) fn side_by_side<J: Send, E: Send>(
         work();
     });
     failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// Runs `work` on each item, on as many threads as the copies would use.
+pub(crate) fn each_in_parallel<T: Send>(items: Vec<T>, work: impl Fn(T) + Sync) {
+    let threads = vec![(); placement::default_streams(1).min(items.len())];
+    let items = Mutex::new(items.into_iter());
+    let Ok(()) = side_by_side::<(), Infallible>(threads, |()| {
+        std::iter::from_fn(|| items.lock().next()).for_each(&work);
+        Ok(())
+    });
 }
 
 /// Takes tidying off the critical path. Without a thread, `work` is only dropped.

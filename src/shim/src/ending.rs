@@ -9,7 +9,7 @@ use libc::{c_int, c_void, siginfo_t};
 use std::{
     ptr::null_mut,
     sync::{
-        OnceLock,
+        Once, OnceLock,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
     thread,
@@ -80,6 +80,9 @@ pub fn find_landmarks() {
 
 /// Starts to watch, before the gate closes. The newest exit handler runs first.
 pub fn watch() {
+    static FIRST: Once = Once::new();
+    // SAFETY: the library is never unloaded. CUDA's own handlers are older, and so run later.
+    FIRST.call_once(|| _ = unsafe { libc::atexit(stop_tidying) });
     // SAFETY: the library is never unloaded, and the owner is only compared.
     unsafe { __cxa_atexit(at_exit, null_mut(), (&raw const WRAPPED).cast()) };
     change_handlers(|handler| {
@@ -135,6 +138,12 @@ pub fn make_way(is_certain: bool) {
         tracing::warn!("the process is ending, so its CUDA calls now fail as deinitialised");
         gate::refuse();
         runtime.memory.refuse_waiting_calls();
+    }
+}
+
+extern "C" fn stop_tidying() {
+    if let Some(runtime) = runtime::get().filter(|_| runtime::is_active()) {
+        contained((), || runtime.lifecycle.stop_tidying());
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 pub struct Member {
     runtime: &'static Runtime,
     /// `None` once it has left.
-    session: Option<Session<'static>>,
+    session: Option<Session>,
     /// They come after the session, and so end after it has settled.
     turns: Vec<Turn>,
     checks_host: bool,

@@ -66,7 +66,18 @@ fn timing(report: engine::Report) -> Timing {
         .map(|(phase, time)| PhaseTiming { name: phase.to_string(), seconds: time.as_secs_f64() })
         .collect();
     let seconds = phases.iter().map(|phase| phase.seconds).sum();
-    Timing { seconds, bytes: report.bytes, streams: report.streams, phases }
+    let traffic = report.traffic;
+    Timing {
+        seconds,
+        bytes: traffic.raw,
+        skipped_bytes: traffic.skipped(),
+        filled_bytes: traffic.filled,
+        sent_bytes: traffic.sent,
+        direct_bytes: traffic.direct,
+        verified_bytes: traffic.verified,
+        streams: traffic.streams,
+        phases,
+    }
 }
 
 pub fn inspection(runtime: &Runtime) -> Inspection {

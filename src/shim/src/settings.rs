@@ -90,6 +90,16 @@ const VARIABLES: &[(&str, Reader)] = &[
         };
         Ok(())
     }),
+    ("SKIP", |settings, value| units::switch(value).map(|on| settings.engine.skip = on)),
+    ("COMPRESS", |settings, value| units::switch(value).map(|on| settings.engine.compress = on)),
+    ("DIRECT", |settings, value| {
+        settings.engine.direct = match units::switch(value) {
+            _ if units::clean(value) == "auto" => None,
+            switch => Some(switch.or(Err("auto, 1 or 0"))?),
+        };
+        Ok(())
+    }),
+    ("VERIFY", |settings, value| units::switch(value).map(|on| settings.engine.verify = on)),
     ("REMAP", |settings, value| units::switch(value).map(|on| settings.remap = on)),
     ("IGNORE_RDMA", |settings, value| {
         units::switch(value).map(|on| settings.engine.ignore_rdma = on)
@@ -184,6 +194,10 @@ mod tests {
             ("KEEP_CONTEXT", "On"),
             ("TIMEOUT", "2 min"),
             ("KEEP_IMAGE", "False"),
+            ("SKIP", "off"),
+            ("COMPRESS", "0"),
+            ("DIRECT", "Yes"),
+            ("VERIFY", "true"),
             ("REMAP", "no"),
             ("IGNORE_RDMA", "1"),
             ("CHECK_ROOM", "Off"),
@@ -199,6 +213,10 @@ mod tests {
                 timeout: std::time::Duration::from_secs(120),
                 keep_image: KeepImage::Never,
                 ignore_rdma: true,
+                skip: false,
+                compress: false,
+                direct: Some(true),
+                verify: true,
             },
             remap: false,
             suspend_signal: Some(Signal(libc::SIGRTMIN() + 1)),

@@ -25,6 +25,8 @@ fn destroy(context: Context) -> CuResult {
     let mut world = world();
     world.contexts.remove(&context).ok_or(Code::INVALID_CONTEXT)?;
     world.streams.retain(|_, stream| stream.context != context);
+    world.pinned.retain(|_, (_, owner)| *owner != context);
+    world.modules.retain(|&owner| owner != context);
     world.peers.retain(|&(peer, owner)| peer != context && owner != context);
     world.default_streams.retain(|(owner, ..)| *owner != context);
     let owned: Vec<_> = world
@@ -72,6 +74,7 @@ api! {
             14 => 512,
             16 => 16,
             39 => 2048,
+            75 => 9,
             102 | 103 | 110 | 116 => 1,
             _ => 0,
         })

@@ -1,7 +1,7 @@
 //! Copies, and pinned host memory.
 
 use crate::{
-    Host, code, ensure,
+    Host, code, context, ensure,
     memory::{Owner, Pieces, READ, WRITE},
     queue::Work,
     stream::{per_thread, synchronize},
@@ -11,7 +11,6 @@ use gpuckpt_cuda::{Address, Code, CuResult, Device, Span, Stream};
 use std::sync::Arc;
 
 const ALREADY_REGISTERED: Code = code(712);
-const NOT_REGISTERED: Code = code(713);
 
 /// One end of a copy.
 enum End {
@@ -22,7 +21,7 @@ enum End {
 impl World {
     fn is_pinned(&self, host: Address, len: usize) -> bool {
         let pinned = self.pinned.range(..=host as usize).next_back();
-        pinned.is_some_and(|(start, size)| host as usize + len <= start + size)
+        pinned.is_some_and(|(start, (size, _))| host as usize + len <= start + size)
     }
 
     /// Fails for unmapped device memory, and for host memory that DMA cannot reach.
@@ -165,14 +164,19 @@ api! {
 
     fn cuMemHostRegister_v2(host: usize, len: usize, _flags: u32) {
         let mut world = world();
-        world.current()?;
+        let (context, _) = world.current()?;
         ensure(len > 0, Code::INVALID_VALUE)?;
-        ensure(!world.is_pinned(host as Address, 1), ALREADY_REGISTERED)?;
-        world.pinned.insert(host, len);
+        let last = world.pinned.range(..host + len).next_back();
+        ensure(last.is_none_or(|(start, (size, _))| start + size <= host), ALREADY_REGISTERED)?;
+        world.pinned.insert(host, (len, context));
         Ok(())
     }
 
+    /// As the real one does, it waits for all of the context's work.
     fn cuMemHostUnregister(host: usize) {
-        world().pinned.remove(&host).map(drop).ok_or(NOT_REGISTERED)
+        let (_, context) = *world().pinned.get(&host).ok_or(Code::HOST_MEMORY_NOT_REGISTERED)?;
+        world().disturb_captures(|owner, _| owner == context)?;
+        context::drain(context);
+        world().pinned.remove(&host).map(drop).ok_or(Code::HOST_MEMORY_NOT_REGISTERED)
     }
 }

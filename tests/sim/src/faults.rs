@@ -72,13 +72,20 @@ extern "C" fn simCheckpointedBytes() -> usize {
     world().checkpointed_bytes
 }
 
-/// How many streams, events, pinned ranges, reservations and handles exist.
+/// The host memory that is pinned.
+#[unsafe(no_mangle)]
+extern "C" fn simPinnedBytes() -> usize {
+    world().pinned.values().map(|(len, _)| len).sum()
+}
+
+/// How many streams, events, pinned ranges, modules, reservations and handles exist.
 #[unsafe(no_mangle)]
 extern "C" fn simObjects() -> usize {
     let world = world();
     world.streams.len()
         + world.events.len()
         + world.pinned.len()
+        + world.modules.len()
         + world.reservations.len()
         + world.handles.len()
 }

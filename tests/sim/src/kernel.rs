@@ -1,7 +1,7 @@
-//! The kernels of `tools/devkit/kernels.ptx`, on the CPU. A module's code is not looked at.
+//! Modules, and the kernels of `tools/devkit/kernels.ptx` on the CPU. A module's code is not looked at.
 
 use crate::{
-    Host, Out, Text, ensure,
+    Host, Out, Text, codec, ensure,
     memory::{READ, WRITE},
     put,
     world::world,
@@ -75,12 +75,50 @@ fn each_word(
 
 api! {
     fn cuModuleLoadData(module: Out<usize>, _code: Host) {
-        world().current().and_then(|_| put(module, 1))
+        let mut world = world();
+        let (context, _) = world.current()?;
+        world.modules.push(context);
+        put(module, 1)
+    }
+
+    fn cuModuleUnload(_module: usize) {
+        let mut world = world();
+        let (context, _) = world.current()?;
+        let place = world.modules.iter().position(|&owner| owner == context);
+        place.map(|place| _ = world.modules.remove(place)).ok_or(Code::INVALID_HANDLE)
+    }
+
+    fn cuLinkCreate_v2(_count: u32, _options: usize, _values: usize, link: Out<usize>) {
+        world().current().and_then(|_| put(link, 1))
+    }
+
+    fn cuLinkAddData_v2(_link: usize, _kind: u32, text: Text) {
+        ensure(text.read().contains(".entry"), Code::INVALID_VALUE)
+    }
+
+    fn cuLinkComplete(_link: usize, code: Out<*const u8>, size: Out<usize>) {
+        put(code, b"cubin".as_ptr()).and(put(size, 5))
+    }
+
+    fn cuLinkDestroy(_link: usize) {
+        Ok(())
+    }
+
+    fn cuMemsetD32Async(address: Address, word: u32, count: usize, stream: Stream) {
+        let mut locked = world();
+        let ((_, device), span) = (locked.current()?, Span { address, len: 4 * count });
+        locked.resolve(span, device, WRITE).ok_or(Code::INVALID_VALUE)?;
+        locked.submit(stream, Arc::new(move || {
+            let pieces = world().resolve(span, device, WRITE).ok_or(Code::ILLEGAL_ADDRESS)?;
+            pieces.each(|_, piece| piece.as_chunks_mut().0.fill(word.to_le_bytes()));
+            Ok(())
+        }))
     }
 
     fn cuModuleGetFunction(function: Out<usize>, _module: usize, name: Text) {
         let name = name.read();
-        put(function, 1 + KERNELS.iter().position(|(known, _)| *known == name).ok_or(Code::NOT_FOUND)?)
+        let mut names = KERNELS.iter().map(|kernel| kernel.0).chain(codec::KERNELS.map(|kernel| kernel.0));
+        put(function, 1 + names.position(|known| known == name).ok_or(Code::NOT_FOUND)?)
     }
 
     fn cuLaunchKernel(
@@ -88,10 +126,14 @@ api! {
         _shared: u32, stream: Stream, parameters: Host, extra: usize
     ) {
         ensure(![grid_x, grid_y, grid_z, block_x, block_y, block_z].contains(&0) && extra == 0, Code::INVALID_VALUE)?;
-        let (_, kernel) = *KERNELS.get(function.wrapping_sub(1)).ok_or(Code::INVALID_HANDLE)?;
-        let parameters = parameters.read::<[Host; 4]>().map(Host::read);
         let mut world = world();
         let (_, device) = world.current()?;
+        if let Some(&(_, kernel)) = codec::KERNELS.get(function.wrapping_sub(1 + KERNELS.len())) {
+            let batch = parameters.read::<Host>().read();
+            return world.submit(stream, Arc::new(move || codec::run(kernel, device, &batch)));
+        }
+        let (_, kernel) = *KERNELS.get(function.wrapping_sub(1)).ok_or(Code::INVALID_HANDLE)?;
+        let parameters = parameters.read::<[Host; 4]>().map(Host::read);
         world.submit(stream, Arc::new(move || kernel(device, parameters)))
     }
 }

@@ -25,6 +25,7 @@ macro_rules! api {
 
 mod cards;
 mod checkpoint;
+mod codec;
 mod context;
 mod copy;
 mod faults;

@@ -69,6 +69,12 @@ pub struct Mapping {
 pub struct Pieces(Vec<(Arc<Physical>, Range<usize>)>);
 
 impl Pieces {
+    /// Runs `work` on the bytes, if they are in one piece.
+    pub fn whole<T>(&self, work: impl FnOnce(&mut [u8]) -> T) -> Option<T> {
+        let [(physical, range)] = &self.0[..] else { return None };
+        Some(work(&mut physical.bytes.lock()[range.clone()]))
+    }
+
     /// Calls `visit` with each piece, and with where it starts in the range.
     pub fn each(&self, mut visit: impl FnMut(usize, &mut [u8])) {
         let mut offset = 0;

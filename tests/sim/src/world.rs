@@ -72,7 +72,10 @@ pub struct World {
     pub current_pools: BTreeMap<Device, Pool>,
     /// A context, and one whose memory it may touch.
     pub peers: BTreeSet<(Context, Context)>,
-    pub pinned: BTreeMap<usize, usize>,
+    /// The length and the context of each pinned range, by its start.
+    pub pinned: BTreeMap<usize, (usize, Context)>,
+    /// The context of each loaded module.
+    pub modules: Vec<Context>,
     pub checkpointed_bytes: usize,
 }
 

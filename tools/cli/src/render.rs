@@ -31,8 +31,11 @@ pub fn status(status: &Status) -> String {
         ("cuda-checkpoint", if status.stock_safe { "safe" } else { "not safe now" }.into()),
         ("cycles", status.cycles.to_string()),
     ];
-    rows.extend(status.last_suspend.as_ref().map(|last| ("last suspend", phases(last))));
-    rows.extend(status.last_resume.as_ref().map(|last| ("last resume", phases(last))));
+    for (label, last) in
+        [("last suspend", &status.last_suspend), ("last resume", &status.last_resume)]
+    {
+        rows.extend(last.iter().flat_map(|last| [(label, phases(last)), ("", traffic(last))]));
+    }
     rows.extend(status.last_error.as_deref().map(|error| ("last error", plain(error))));
     rows.iter().map(|(label, value)| format!("{label:20}{value}")).collect::<Vec<_>>().join("\n")
 }
@@ -110,6 +113,17 @@ fn trigger(trigger: &Trigger) -> String {
 
 fn moved(timing: &Timing) -> String {
     format!("{} in {:.3} s", HumanBytes(timing.bytes), timing.seconds)
+}
+
+fn traffic(timing: &Timing) -> String {
+    let [raw, skipped, sent] =
+        [timing.bytes, timing.skipped_bytes, timing.sent_bytes].map(HumanBytes);
+    let verified = if timing.verified_bytes > 0 {
+        format!(", {} verified", HumanBytes(timing.verified_bytes))
+    } else {
+        String::new()
+    };
+    format!("{raw} raw, {skipped} skipped, {sent} sent{verified}")
 }
 
 fn phases(timing: &Timing) -> String {

@@ -1,0 +1,82 @@
+//! What is left to do after a resume, while the application runs: unpin the image, then keep it or
+//! give it back.
+//!
+//! Unpinning waits for all work on the GPU and holds the application's calls meanwhile, so it would
+//! hang on a kernel that waits for a later call. Each piece therefore gets a short drain of its own.
+
+use crate::{
+    Cause, DRIVER_IMAGE, KeepImage, Lifecycle, Stage, lifecycle::Machine, quiesce::quiesce,
+    workers::in_background,
+};
+use gpuckpt_image::Room;
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+/// `auto` keeps an image only if this share of each memory limit is still available beside it.
+const SPARE_SHARE: u64 = 4;
+/// How long a drain may take, at first and at most.
+const PATIENCE: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(250)];
+/// The application runs this many times as long as it was held.
+const BREATHERS: u32 = 3;
+const LONGEST_BREATHER: Duration = Duration::from_secs(60);
+
+impl Lifecycle {
+    /// Starts the tidying, once the device holds the memory.
+    pub(crate) fn tidy(&'static self, machine: &mut Machine) {
+        let has_room = || {
+            let rooms = Room::measure();
+            !rooms.is_empty() && rooms.iter().all(|room| room.available >= room.limit / SPARE_SHARE)
+        };
+        let auto = self.config.keep_image == KeepImage::Auto;
+        let keep = self.config.keep_image == KeepImage::Always || (auto && has_room());
+        DRIVER_IMAGE.tidy(keep, auto);
+        if !keep && !machine.stash.is_pinned() {
+            return machine.stash.give_back();
+        }
+        in_background(move || {
+            if let Err(error) = self.unpin() {
+                tracing::warn!("the image stays pinned until the next suspend: {error}");
+            }
+            let mut machine = self.machine.lock();
+            if machine.stage > Stage::Locked || machine.stash.is_pinned() {
+                return;
+            }
+            if !keep {
+                machine.stash.give_back();
+                self.progress.update(|now| now.image_bytes = 0);
+            } else if auto {
+                machine.stash.make_reclaimable();
+            }
+        });
+    }
+
+    /// Waits for the piece that is being unpinned, and starts no more. The driver ends with the
+    /// process, and must not be called then.
+    pub fn stop_tidying(&self) {
+        *self.may_unpin.lock() = false;
+    }
+
+    fn unpin(&self) -> Result<(), Cause> {
+        let (mut patience, mut stalls) = (PATIENCE[0], 0);
+        loop {
+            let (mut machine, may_unpin) = (self.machine.lock(), self.may_unpin.lock());
+            if !*may_unpin || machine.stage > Stage::Locked || !machine.stash.is_pinned() {
+                return Ok(());
+            }
+            let (start, mut closed) = (Instant::now(), None);
+            let is_at_rest = machine.stage == Stage::Locked
+                || quiesce(&mut closed, self.memory, self.gate, start + patience)?.is_none();
+            if is_at_rest {
+                // A drain that took long should be worth its while.
+                machine.stash.unpin(self.memory, Some(Instant::now() + start.elapsed()))?;
+                stalls = 0;
+            } else {
+                (patience, stalls) = ((patience * 2).min(PATIENCE[1]), (stalls + 1).min(10));
+            }
+            drop((closed, may_unpin, machine));
+            thread::sleep((start.elapsed() * (BREATHERS << stalls)).min(LONGEST_BREATHER));
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The way out: survey the tiles, and send those that must go through the ring.
+
+use super::Transfer;
+use crate::{
+    Cause, Traffic,
+    buffers::{Buffers, parts},
+    plan::{self, Chunk},
+    surveyor::Surveyor,
+};
+use gpuckpt_codec::{Finding, MIN_TILE};
+use gpuckpt_cuda::{Lane, SLOTS_PER_LANE, Scratch};
+use gpuckpt_image::{Form, Index, Tile, copy_uncached};
+use parking_lot::Mutex;
+use std::{
+    collections::VecDeque,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+/// A tile is coded if that saves at least one part in this many.
+const MIN_SAVING: usize = 16;
+
+fn is_sent(tile: &Tile) -> bool {
+    !tile.kept
+}
+
+impl Transfer {
+    /// Fills the image from the device.
+    pub fn download(
+        &mut self,
+        buffers: &mut Buffers,
+        copied: &AtomicU64,
+    ) -> Result<Traffic, Cause> {
+        let earlier = std::mem::take(&mut buffers.restored);
+        buffers.resident = false;
+        let traffic = self.driver.in_context(self.context, || {
+            let staging = self.classify(buffers, &earlier);
+            let traffic = self.send(buffers, staging.as_ref(), copied)?;
+            if staging.is_none() || self.surveyor.as_ref().map_or(Ok(true), Surveyor::codes_fit)? {
+                return Ok(traffic);
+            }
+            tracing::info!("the memory changed while it was coded, so it is copied again");
+            copied.fetch_sub(traffic.raw, Relaxed);
+            self.forget_survey();
+            self.send(buffers, None, copied)
+        })?;
+        let is_coded = |tile: &Tile| matches!(tile.form, Form::Coded(_));
+        let kernels = self.surveyor.take_if(|_| !self.config.verify).map(|done| done.kernels);
+        self.decoder = kernels.filter(|_| self.index.tiles.iter().any(is_coded));
+        buffers.resident = true;
+        Ok(traffic)
+    }
+
+    fn forget_survey(&mut self) {
+        (self.surveyor, self.decoder) = (None, None);
+        self.index
+            .tiles
+            .iter_mut()
+            .for_each(|tile| *tile = Tile::new(tile.address, Form::Raw, None));
+    }
+
+    /// Gives each tile its form. Returns the device memory in which the lanes encode, if they do.
+    fn classify(&mut self, buffers: &mut Buffers, earlier: &Index) -> Option<Scratch> {
+        self.forget_survey();
+        let findings = self.survey(buffers).unwrap_or_else(|error| {
+            tracing::warn!("every byte is copied as it is, since the GPU's survey failed: {error}");
+            Vec::new()
+        });
+        let (config, size) = (&self.config, self.index.tile_size);
+        for (tile, finding) in self.index.tiles.iter_mut().zip(findings) {
+            let is_worth_coding = finding.coding.bytes() <= size - size / MIN_SAVING;
+            tile.digest = Some(finding.digest);
+            tile.form = match finding.fill() {
+                Some(word) if config.skip => Form::Filled(word),
+                _ if config.compress && is_worth_coding => Form::Coded(finding.coding),
+                _ => Form::Raw,
+            };
+        }
+        if config.skip {
+            buffers.keep_unchanged(earlier, &mut self.index);
+        }
+        let tiles = self.index.tiles.iter_mut();
+        let coded = Vec::from_iter(tiles.filter(|tile| matches!(tile.form, Form::Coded(_))));
+        let len = self.max_streams * config.chunk_size;
+        let staging = (!coded.is_empty()).then(|| Scratch::new(self.driver, self.context, len))?;
+        let staging = staging.inspect_err(|error| {
+            tracing::warn!("nothing is compressed, since the GPU has no room for that: {error}");
+            coded
+                .into_iter()
+                .for_each(|tile| *tile = Tile::new(tile.address, Form::Raw, tile.digest));
+        });
+        staging.ok()
+    }
+
+    /// A finding for each tile, or none if no setting asks for them.
+    fn survey(&mut self, buffers: &mut Buffers) -> Result<Vec<Finding>, Cause> {
+        let code = self.code.as_ref().filter(|_| self.index.tile_size >= MIN_TILE);
+        // An old GPU is worth a warning only where the user has asked for something.
+        if !self.config.uses_kernels() || (code.is_none() && !self.config.verify) {
+            return Ok(Vec::new());
+        }
+        let (code, key) = (code.ok_or(Cause::NoKernels)?, buffers.key()?);
+        let _span = tracing::debug_span!("survey").entered();
+        let surveyor = Surveyor::new(self.driver, self.context, code, &self.index, key)?;
+        let findings = self.on_the_gpu(|| Ok(surveyor.survey(&self.index)?))?;
+        self.surveyor = Some(surveyor);
+        Ok(findings)
+    }
+
+    fn send(
+        &mut self,
+        buffers: &mut Buffers,
+        staging: Option<&Scratch>,
+        copied: &AtomicU64,
+    ) -> Result<Traffic, Cause> {
+        self.index.lay_out();
+        let chunk_size = self.config.chunk_size;
+        let lanes_for = |chunks: &[Chunk]| self.max_streams.min(chunks.len());
+        let ring_lanes = lanes_for(&plan::chunks(&self.index, chunk_size, |_| true));
+        buffers.resize(self.index.image_bytes(), ring_lanes * SLOTS_PER_LANE * chunk_size)?;
+
+        let chunks = plan::chunks(&self.index, chunk_size, is_sent);
+        let traffic = self.traffic(is_sent, lanes_for(&chunks).min(ring_lanes));
+        copied.fetch_add(traffic.skipped(), Relaxed);
+        let parts = parts(&mut buffers.image, chunks.iter().map(|chunk| chunk.range.clone()));
+        let queue = Mutex::new(chunks.iter().zip(parts));
+        let copy = |number, lane: &mut Lane| {
+            let staging = staging.map_or(0, |staging| staging.at(number * chunk_size));
+            // What the slots are owed to, in the slots' order.
+            let mut owed: VecDeque<Option<(&Chunk, &mut [u8])>> =
+                (0..SLOTS_PER_LANE).map(|_| None).collect();
+            loop {
+                if let Some((chunk, part)) = owed.pop_front().flatten() {
+                    copy_uncached(part, &lane.slot()?[..part.len()]);
+                    copied.fetch_add(chunk.raw_bytes(), Relaxed);
+                }
+                let next = queue.lock().next();
+                match &next {
+                    Some((chunk, _)) => {
+                        if let Some(surveyor) = &self.surveyor {
+                            surveyor.encode(&chunk.jobs(), staging, lane.stream())?;
+                        }
+                        lane.download(&chunk.sources(staging))?;
+                    }
+                    None if owed.iter().all(Option::is_none) => return Ok(()),
+                    None => lane.skip(),
+                }
+                owed.push_back(next);
+            }
+        };
+        self.run(&mut buffers.ring, buffers.node, traffic.streams, || Ok(()), copy)?;
+        Ok(traffic)
+    }
+}

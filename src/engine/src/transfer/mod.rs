@@ -1,0 +1,98 @@
+//! Copies between one device and its image.
+
+mod download;
+mod frontier;
+mod upload;
+
+use crate::{Cause, Config, Traffic, placement, plan, surveyor::Surveyor, workers::side_by_side};
+use gpuckpt_codec::{Compiled, Kernels};
+use gpuckpt_cuda::{Context, Driver, Lane, Ring, Span, Stream, insist};
+use gpuckpt_image::{Form, Index, Tile};
+
+/// One device's copy, out and back in.
+pub(crate) struct Transfer {
+    driver: &'static Driver,
+    /// One in which the memory is visible.
+    context: Context,
+    config: Config,
+    /// The most that it may use.
+    max_streams: usize,
+    /// `None` if this GPU cannot run the kernels.
+    code: Option<Compiled>,
+    index: Index,
+    /// What the resume needs of these two is held from the suspend on, so that it cannot fail to
+    /// get it: the first to verify, or else the second to decode.
+    surveyor: Option<Surveyor>,
+    decoder: Option<Kernels>,
+}
+
+impl Transfer {
+    /// Plans the copy of `ranges`, which are in address order and visible in `context`.
+    pub fn new(
+        driver: &'static Driver,
+        context: Context,
+        ranges: &[Span],
+        config: &Config,
+        max_streams: usize,
+        code: Option<Compiled>,
+    ) -> Self {
+        let (index, config) = (plan::tiles(ranges, config.chunk_size), config.clone());
+        Self { driver, context, config, max_streams, code, index, surveyor: None, decoder: None }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.index.raw_bytes() as u64
+    }
+
+    /// What a copy moves and skips, if the tiles that `are_sent` cross the link.
+    fn traffic(&self, are_sent: fn(&Tile) -> bool, streams: usize) -> Traffic {
+        let (size, mut traffic) = (self.index.tile_size, Traffic { streams, ..Traffic::default() });
+        for tile in &self.index.tiles {
+            traffic.raw += size as u64;
+            match tile.form {
+                Form::Filled(_) => traffic.filled += size as u64,
+                _ if are_sent(tile) => traffic.sent += tile.range(size).len() as u64,
+                _ => traffic.unchanged += size as u64,
+            }
+        }
+        traffic
+    }
+
+    /// Runs `work` in the context. If it fails, waits for what it has queued on the legacy stream,
+    /// whose memory is about to go.
+    fn on_the_gpu<T>(&self, work: impl FnOnce() -> Result<T, Cause>) -> Result<T, Cause> {
+        let driver = self.driver;
+        driver.in_context(self.context, || {
+            work().inspect_err(|_| _ = insist(|| driver.cuStreamSynchronize(Stream::LEGACY)))
+        })
+    }
+
+    /// Pins the ring, and runs `beside` and one `copy` for each of `lanes` lanes at the same time.
+    fn run(
+        &self,
+        ring: &mut [u8],
+        node: Option<usize>,
+        lanes: usize,
+        beside: impl Fn() -> Result<(), Cause> + Sync,
+        copy: impl Fn(usize, &mut Lane) -> Result<(), Cause> + Sync,
+    ) -> Result<(), Cause> {
+        if ring.is_empty() {
+            return beside();
+        }
+        let driver = self.driver;
+        let cores = node.and_then(|node| placement::cores_on(node, lanes));
+        let mut ring = Ring::pin(driver, ring)?;
+        let lanes = ring.split(self.config.chunk_size).take(lanes).enumerate();
+        side_by_side(std::iter::once(None).chain(lanes.map(Some)).collect(), |job| {
+            let Some((number, memory)) = job else { return beside() };
+            if let Some(cores) = &cores {
+                let _ = rustix::thread::sched_setaffinity(None, cores);
+            }
+            driver.in_context(self.context, || {
+                let mut lane = Lane::new(driver, memory)?;
+                copy(number, &mut lane)?;
+                Ok(lane.finish()?)
+            })
+        })
+    }
+}

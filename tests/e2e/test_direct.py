@@ -1,0 +1,116 @@
+"""The upload straight from the image, and the unpinning that follows it."""
+
+import ctypes
+import os
+import time
+
+import pytest
+
+from tests.support import (
+    OUT_OF_MEMORY,
+    RELAXED,
+    await_rest,
+    cycle,
+    end_capture,
+    eventually,
+    fill,
+    intact,
+    sim,
+    status,
+)
+from tools.devkit.cuda import Cuda, MiB
+from tools.devkit.product import gpuckpt
+
+LARGE = 272 * MiB
+
+
+@pytest.fixture
+def app(start):
+    return start(GPUCKPT_DIRECT=1, GPUCKPT_KEEP_IMAGE=0)
+
+
+def on_waking(app, work):
+    """Cycle the program, which does `work` the moment that its gate opens."""
+    gpuckpt("suspend", app.pid, "--keep-context")
+    app.send(work)
+    assert not app.is_done(wait=0.1)
+    gpuckpt("resume", app.pid)
+    return app.result()
+
+
+def test_few_cores_send_a_large_image_directly_and_a_small_one_through_the_ring(start):
+    app = start(launcher=["taskset", "-c", str(min(os.sched_getaffinity(0)))])
+    buffers, direct = [], []
+    for size in (4 * MiB, LARGE):
+        buffers += app(Cuda.filled, size)
+        cycle(app, "--keep-context")
+        direct.append(status(app)["last_resume"]["direct_bytes"])
+    assert direct == [0, LARGE + 4 * MiB]
+    assert intact(app, buffers)
+
+
+@pytest.mark.sim
+def test_the_resume_does_not_wait_for_the_unpinning_and_the_image_does(app):
+    buffers = fill(app)
+    gpuckpt("suspend", app.pid)
+    app(sim, "Pause", "cuMemHostUnregister", True)
+    assert gpuckpt("resume", app.pid)["image_bytes"] == app(sim, "PinnedBytes") > 0
+    app(sim, "Pause", "cuMemHostUnregister", False)
+    await_rest(app)
+    assert status(app)["image_bytes"] == app(sim, "PinnedBytes") == 0
+    assert intact(app, buffers)
+
+
+@pytest.mark.sim
+def test_what_cannot_be_pinned_goes_through_the_ring(app):
+    buffers = app(Cuda.filled, LARGE)
+    gpuckpt("suspend", app.pid)
+    app(sim, "Fail", "cuMemHostRegister_v2", 2, OUT_OF_MEMORY)
+    assert gpuckpt("resume", app.pid)["last_resume"]["direct_bytes"] == 128 * MiB
+    assert intact(app, buffers)
+
+
+def test_unpinning_does_not_hang_on_work_that_waits_for_a_later_call(app):
+    def block_then_release(cu):
+        libc, semaphore = ctypes.CDLL(None), ctypes.create_string_buffer(32)
+        libc.sem_init(semaphore, 0, 0)
+        cu.cuLaunchHostFunc(stream, libc.sem_wait, semaphore)
+        for _ in range(10):
+            time.sleep(0.03)
+            cu.free_bytes()
+        libc.sem_post(semaphore)
+        cu.cuCtxSynchronize()
+
+    buffers, stream = app(Cuda.filled, LARGE), app(Cuda.stream)
+    on_waking(app, block_then_release)
+    eventually(lambda: status(app)["image_bytes"] == 0)
+    assert intact(app, buffers)
+
+
+def test_unpinning_leaves_a_capture_whole(app):
+    def capture(cu):
+        cu.cuStreamBeginCapture_v2(stream, RELAXED)
+        time.sleep(0.3)
+        return end_capture(cu, stream)[0]
+
+    app(Cuda.filled, LARGE)
+    stream = app(Cuda.stream)
+    assert on_waking(app, capture) == 0
+    eventually(lambda: status(app)["image_bytes"] == 0)
+
+
+def test_a_context_can_end_while_the_image_is_pinned(app):
+    app(Cuda.filled, LARGE)
+    on_waking(app, lambda cu: cu.cuDevicePrimaryCtxReset_v2(0) or cu.start())
+    eventually(lambda: status(app)["image_bytes"] == 0)
+    app(lambda cu: cu._modules.clear())
+    buffers = app(Cuda.filled, LARGE)
+    cycle(app)
+    assert intact(app, buffers) and app.stderr() == ""
+
+
+def test_a_program_can_exit_while_the_image_is_pinned(app):
+    app(Cuda.filled, LARGE)
+    gpuckpt("suspend", app.pid)
+    app.send(lambda cu: ctypes.CDLL(None).exit(7))
+    assert app.process.wait(20) == 7
