@@ -7,7 +7,7 @@ mod reclaim;
 mod room;
 
 pub use buffer::HostBuffer;
-pub use copy::copy_uncached;
+pub use copy::{Stager, copy_uncached};
 pub use index::{Form, Index, Tile};
 pub use reclaim::{take_back, zero_pages};
 pub use room::Room;

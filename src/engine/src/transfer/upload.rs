@@ -9,6 +9,7 @@ use crate::{
     workers::side_by_side,
 };
 use gpuckpt_cuda::{Address, CallError, Direct, Lane, Pins, Stream, across_mappings};
+use gpuckpt_image::Stager;
 use parking_lot::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -49,8 +50,10 @@ impl Transfer {
             }
             let queue = Mutex::new(rest.iter());
             let copy = |_, lane: &mut Lane| {
+                let mut stager = Stager::default();
                 for chunk in std::iter::from_fn(|| queue.lock().next()) {
-                    lane.slot()?[..chunk.range.len()].copy_from_slice(&image[chunk.range.clone()]);
+                    stager
+                        .copy(&mut lane.slot()?[..chunk.range.len()], &image[chunk.range.clone()]);
                     if !frontier.wait_for(chunk.end()) {
                         break; // The mapping job returns its failure.
                     }
