@@ -2,12 +2,12 @@
 
 import ctypes
 import os
+import threading
 import time
 
 import pytest
 
 from tests.support import (
-    OUT_OF_MEMORY,
     RELAXED,
     await_rest,
     cycle,
@@ -62,10 +62,10 @@ def test_the_resume_does_not_wait_for_the_unpinning_and_the_image_does(app):
 
 
 @pytest.mark.sim
-def test_what_cannot_be_pinned_goes_through_the_ring(app):
+def test_what_cannot_be_pinned_goes_through_the_ring(start):
+    app = start(GPUCKPT_DIRECT=1, GPUCKPT_STREAMS=2, SIMCUDA_PINNABLE=130 * MiB)
     buffers = app(Cuda.filled, LARGE)
     gpuckpt("suspend", app.pid)
-    app(sim, "Fail", "cuMemHostRegister_v2", 2, OUT_OF_MEMORY)
     assert gpuckpt("resume", app.pid)["last_resume"]["direct_bytes"] == 128 * MiB
     assert intact(app, buffers)
 
@@ -107,6 +107,24 @@ def test_a_context_can_end_while_the_image_is_pinned(app):
     buffers = app(Cuda.filled, LARGE)
     cycle(app)
     assert intact(app, buffers) and app.stderr() == ""
+
+
+@pytest.mark.sim
+def test_an_exit_waits_for_the_piece_that_is_being_unpinned(app):
+    def exit_then_let_go(cu):
+        threading.Thread(target=ctypes.CDLL(None).exit, args=[7]).start()
+        time.sleep(0.3)
+        os.write(2, b"still here")
+        sim(cu, "Pause", "cuMemHostUnregister", False)
+
+    app(Cuda.filled, LARGE)
+    gpuckpt("suspend", app.pid)
+    calls = app(sim, "Calls", "cuMemHostUnregister")
+    app(sim, "Pause", "cuMemHostUnregister", True)
+    gpuckpt("resume", app.pid)
+    eventually(lambda: app(sim, "Calls", "cuMemHostUnregister") > calls)
+    app.send(exit_then_let_go)
+    assert (app.process.wait(20), app.stderr()) == (7, "still here")
 
 
 def test_a_program_can_exit_while_the_image_is_pinned(app):

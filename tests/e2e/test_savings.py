@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.floats import weights, with_every_pattern
-from tests.support import OUT_OF_MEMORY, UNKNOWN, await_rest, cycle, sim, status
+from tests.support import OUT_OF_MEMORY, UNKNOWN, await_rest, cycle, eventually, sim, status
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt, host_bytes
@@ -37,6 +37,8 @@ def there_and_back(app, address, data):
     now = gpuckpt("resume", app.pid)
     assert app(Cuda.read, address, len(data)) == data
     await_rest(app)
+    if now["last_resume"]["sent_bytes"] and not now["image_bytes"]:
+        pytest.skip("the machine has too little memory to spare for the image to be kept")
     return now["last_suspend"], now["last_resume"]
 
 
@@ -117,8 +119,8 @@ def test_only_the_tiles_that_changed_are_sent_again(start, keep):
 
 @pytest.mark.parametrize("direct", [0, 1])
 def test_tiles_that_change_their_kind_at_random_always_come_back(start, direct):
-    app, rng = start(GPUCKPT_DIRECT=direct, GPUCKPT_CHUNK_SIZE="256K"), random.Random(3)
-    size = 256 << 10
+    app = start(GPUCKPT_DIRECT=direct, GPUCKPT_CHUNK_SIZE="256K", GPUCKPT_KEEP_IMAGE=1)
+    size, rng = 256 << 10, random.Random(3)
     kinds = [bytes(size), b"\1" * size, noise(size), noise(size, 1), noise(4096).ljust(size, b"\0")]
     kinds += [weights(name, size) for name in ("bf16", "fp32", "e5m2")]
     tiles, kept = rng.choices(kinds, k=64), 0
@@ -149,8 +151,27 @@ def test_a_kept_image_that_memory_pressure_hits_changes_no_byte(start):
 
     app = start(**SMALL_RING)
     there_and_back(app, address := app(Cuda.holding, data := noise(8 * TILE)), data)
-    was_taken = app(press, image_of(app, data))
-    assert (there_and_back(app, address, data)[0]["sent_bytes"] > 0) == was_taken
+    assert gpuckpt("suspend", app.pid, "--keep-context")["last_suspend"]["sent_bytes"] == 0
+    assert not app(press, image_of(app, data)), "it is the only copy"
+    gpuckpt("resume", app.pid)
+    await_rest(app)
+    if not app(press, image_of(app, data)):
+        pytest.skip("this kernel takes no pages on request")
+    assert there_and_back(app, address, data)[0]["sent_bytes"] > 0
+
+
+@pytest.mark.sim
+def test_a_tile_that_changes_between_its_survey_and_its_coding_is_copied_raw(start, spawn):
+    app = start()
+    address = app(lambda cu: cu.holding(weights("bf16", TILE)))
+    app(sim, "Pause", "cuStreamCreate", True)
+    controller = spawn(product.COMMAND, "suspend", str(app.pid), preload=False)
+    eventually(lambda: app(sim, "Calls", "cuStreamCreate"))
+    app(lambda cu: cu.library.simPoke(ctypes.c_uint64(address), noise(TILE), TILE))
+    app(sim, "Pause", "cuStreamCreate", False)
+    assert (controller.wait(), status(app)["image_bytes"]) == (0, TILE)
+    gpuckpt("resume", app.pid)
+    assert app(Cuda.read, address, TILE) == noise(TILE)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +179,9 @@ def test_a_kept_image_that_memory_pressure_hits_changes_no_byte(start):
     [({"SKIP": 0}, 0, True), ({"COMPRESS": 0}, 3, False), ({"SKIP": 0, "COMPRESS": 0}, 0, False)],
 )
 def test_each_saving_can_be_turned_off(start, settings, filled, shrinks):
-    app = start(**{f"GPUCKPT_{name}": value for name, value in settings.items()})
+    app = start(
+        **{f"GPUCKPT_{name}": value for name, value in settings.items()}, GPUCKPT_KEEP_IMAGE=1
+    )
     there_and_back(app, address := app(Cuda.holding, data := mixed()), data)
     out, back = there_and_back(app, address, data)
     assert (out["filled_bytes"], out["sent_bytes"] == 0) == (filled * TILE, filled > 0)

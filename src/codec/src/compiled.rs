@@ -18,7 +18,7 @@ impl Compiled {
     /// The code for `device`, or `None` if that is older than compute capability 7.5.
     ///
     /// For a GPU that is newer than the embedded machine code, the driver compiles the PTX. That
-    /// takes a second, a current context and the loader's lock.
+    /// takes a second, and the loader's lock.
     pub fn for_device(driver: &Driver, device: Device) -> Result<Option<Self>, CallError> {
         let forced = std::env::var_os("CUDA_FORCE_PTX_JIT").is_some_and(|value| value == "1");
         let code: &[u8] = match (driver.compute_capability(device)?, forced) {
@@ -28,7 +28,7 @@ impl Compiled {
             ((9, _), false) => include_bytes!("../kernels/compiled/sm_90.cubin"),
             ((10, 0 | 3), false) => include_bytes!("../kernels/compiled/sm_100.cubin"),
             ((12, _), false) => include_bytes!("../kernels/compiled/sm_120.cubin"),
-            _ => return driver.compile(PTX).map(|code| Some(Self(code.into()))),
+            _ => return driver.compile(device, PTX).map(|code| Some(Self(code.into()))),
         };
         Ok(Some(Self(code.into())))
     }

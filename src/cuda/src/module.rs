@@ -85,8 +85,14 @@ impl Driver {
         ))
     }
 
-    /// Compiles PTX into a cubin for the current context's device.
-    pub fn compile(&self, ptx: &CStr) -> Result<Vec<u8>, CallError> {
+    /// Compiles PTX into a cubin, in a context of its own, since the application may end its own.
+    pub fn compile(&self, device: Device, ptx: &CStr) -> Result<Vec<u8>, CallError> {
+        let context = output(|context| self.cuCtxCreate_v2(context, 0, device))?;
+        let compiled = self.link(ptx);
+        insist(|| self.cuCtxDestroy_v2(context)).and(compiled)
+    }
+
+    fn link(&self, ptx: &CStr) -> Result<Vec<u8>, CallError> {
         // SAFETY: there are no options.
         let link = output(|link| unsafe { self.cuLinkCreate_v2(0, null(), null(), link) })?;
         let (text, len) = (ptx.as_ptr(), ptx.to_bytes_with_nul().len());

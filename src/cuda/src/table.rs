@@ -85,6 +85,8 @@ entry_points! {
         cuDevicePrimaryCtxGetState(device: Device, flags: &mut u32, active: &mut i32);
         cuDevicePrimaryCtxRetain(context: &mut Context, device: Device);
         cuDevicePrimaryCtxRelease_v2(device: Device);
+        cuCtxCreate_v2(context: &mut Context, flags: u32, device: Device);
+        cuCtxDestroy_v2(context: Context);
         cuCtxGetCurrent(context: &mut Context);
         cuCtxGetDevice(device: &mut Device);
         cuCtxSetCurrent(context: Context);

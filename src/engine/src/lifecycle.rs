@@ -33,6 +33,8 @@ pub(crate) struct Machine {
     pub footprint: Footprint,
     /// Whether the driver's restore failed, and has not succeeded since.
     pub harmed: bool,
+    /// How often tidying has started.
+    pub tidyings: u64,
 }
 
 /// Suspends and resumes the process.

@@ -63,17 +63,14 @@ impl Stash {
 
     /// Finds each device's kernels. That may take the loader's lock, so the gate must be open.
     pub fn find_kernels(&mut self, memory: &Memory) {
-        let driver = memory.driver;
-        memory.with_contexts(|contexts| {
-            for &(context, device) in contexts {
-                if let Entry::Vacant(slot) = self.kernels.entry(device) {
-                    match driver.in_context(context, || Compiled::for_device(driver, device)) {
-                        Ok(code) => _ = slot.insert(code),
-                        Err(error) => tracing::warn!("GPU {} gets no kernels: {error}", device.0),
-                    }
+        for (_, device) in memory.contexts.live().unwrap_or_default() {
+            if let Entry::Vacant(slot) = self.kernels.entry(device) {
+                match Compiled::for_device(memory.driver, device) {
+                    Ok(code) => _ = slot.insert(code),
+                    Err(error) => tracing::warn!("GPU {} gets no kernels: {error}", device.0),
                 }
             }
-        });
+        }
     }
 
     pub fn is_pinned(&self) -> bool {

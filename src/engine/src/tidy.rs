@@ -8,6 +8,7 @@ use crate::{
     Cause, DRIVER_IMAGE, KeepImage, Lifecycle, Stage, lifecycle::Machine, quiesce::quiesce,
     workers::in_background,
 };
+use gpuckpt_cuda::ProcessState;
 use gpuckpt_image::Room;
 use std::{
     thread,
@@ -21,6 +22,14 @@ const PATIENCE: [Duration; 2] = [Duration::from_millis(10), Duration::from_milli
 /// The application runs this many times as long as it was held.
 const BREATHERS: u32 = 3;
 const LONGEST_BREATHER: Duration = Duration::from_secs(60);
+const MANY_STALLS: u32 = 8;
+
+impl Machine {
+    /// Whether no later command has taken the tidying of that turn over.
+    fn awaits(&self, turn: u64) -> bool {
+        self.tidyings == turn && self.stage <= Stage::Locked
+    }
+}
 
 impl Lifecycle {
     /// Starts the tidying, once the device holds the memory.
@@ -32,15 +41,17 @@ impl Lifecycle {
         let auto = self.config.keep_image == KeepImage::Auto;
         let keep = self.config.keep_image == KeepImage::Always || (auto && has_room());
         DRIVER_IMAGE.tidy(keep, auto);
+        machine.tidyings += 1;
+        let turn = machine.tidyings;
         if !keep && !machine.stash.is_pinned() {
             return machine.stash.give_back();
         }
         in_background(move || {
-            if let Err(error) = self.unpin() {
+            if let Err(error) = self.unpin(turn) {
                 tracing::warn!("the image stays pinned until the next suspend: {error}");
             }
             let mut machine = self.machine.lock();
-            if machine.stage > Stage::Locked || machine.stash.is_pinned() {
+            if !machine.awaits(turn) || machine.stash.is_pinned() {
                 return;
             }
             if !keep {
@@ -58,25 +69,33 @@ impl Lifecycle {
         *self.may_unpin.lock() = false;
     }
 
-    fn unpin(&self) -> Result<(), Cause> {
+    fn unpin(&self, turn: u64) -> Result<(), Cause> {
         let (mut patience, mut stalls) = (PATIENCE[0], 0);
         loop {
             let (mut machine, may_unpin) = (self.machine.lock(), self.may_unpin.lock());
-            if !*may_unpin || machine.stage > Stage::Locked || !machine.stash.is_pinned() {
+            if !*may_unpin || !machine.awaits(turn) || !machine.stash.is_pinned() {
                 return Ok(());
             }
             let (start, mut closed) = (Instant::now(), None);
-            let is_at_rest = machine.stage == Stage::Locked
-                || quiesce(&mut closed, self.memory, self.gate, start + patience)?.is_none();
+            // Under an outside caller's lock, every other call would wait.
+            let state = self.memory.driver.process_state();
+            let is_at_rest = state.ok().is_none_or(|state| state == ProcessState::RUNNING)
+                && (machine.stage == Stage::Locked
+                    || quiesce(&mut closed, self.memory, self.gate, start + patience)?.is_none());
             if is_at_rest {
                 // A drain that took long should be worth its while.
                 machine.stash.unpin(self.memory, Some(Instant::now() + start.elapsed()))?;
                 stalls = 0;
             } else {
-                (patience, stalls) = ((patience * 2).min(PATIENCE[1]), (stalls + 1).min(10));
+                (patience, stalls) = ((patience * 2).min(PATIENCE[1]), stalls + 1);
+                if stalls == MANY_STALLS {
+                    tracing::warn!("the image stays pinned until the GPU comes to rest");
+                }
             }
             drop((closed, may_unpin, machine));
-            thread::sleep((start.elapsed() * (BREATHERS << stalls)).min(LONGEST_BREATHER));
+            thread::sleep(
+                (start.elapsed() * (BREATHERS << stalls.min(MANY_STALLS))).min(LONGEST_BREATHER),
+            );
         }
     }
 }

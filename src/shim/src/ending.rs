@@ -130,7 +130,9 @@ pub fn make_way(is_certain: bool) {
     // It must not give up on a suspend that is under way.
     let resume =
         Request::Resume { timeout_ms: Some(u64::MAX), force: false, device_map: Vec::new() };
+    // A gate that was closed only for tidying has opened by itself.
     if let Some(runtime) = runtime::get()
+        && runtime.lifecycle.snapshot().state != gpuckpt_engine::State::Running
         && commands::on_itself(&resume).is_err()
         && is_certain
         && runtime.status().state == State::Suspended

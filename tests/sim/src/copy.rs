@@ -168,6 +168,8 @@ api! {
         ensure(len > 0, Code::INVALID_VALUE)?;
         let last = world.pinned.range(..host + len).next_back();
         ensure(last.is_none_or(|(start, (size, _))| start + size <= host), ALREADY_REGISTERED)?;
+        let limit = std::env::var("SIMCUDA_PINNABLE").map_or(usize::MAX, |bytes| bytes.parse().unwrap());
+        ensure(world.pinned.values().map(|(len, _)| len).sum::<usize>() + len <= limit, Code::OUT_OF_MEMORY)?;
         world.pinned.insert(host, (len, context));
         Ok(())
     }

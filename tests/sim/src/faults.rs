@@ -1,6 +1,6 @@
 //! What tests use to make calls fail or stall, and to look inside.
 
-use crate::{Text, code, world::world};
+use crate::{Host, Text, code, world::world};
 use gpuckpt_cuda::CuResult;
 use parking_lot::{Condvar, Mutex};
 use std::collections::BTreeMap;
@@ -70,6 +70,14 @@ extern "C" fn simUsedBytes() -> usize {
 #[unsafe(no_mangle)]
 extern "C" fn simCheckpointedBytes() -> usize {
     world().checkpointed_bytes
+}
+
+/// Writes to the first device's memory behind every gate, as a network card could.
+#[unsafe(no_mangle)]
+extern "C" fn simPoke(address: u64, bytes: Host, len: u32) {
+    let span = gpuckpt_cuda::Span { address, len: len as usize };
+    let pieces = world().resolve(span, gpuckpt_cuda::Device(0), crate::memory::WRITE).unwrap();
+    pieces.whole(|memory| memory.copy_from_slice(bytes.slice(span.len)));
 }
 
 /// The host memory that is pinned.

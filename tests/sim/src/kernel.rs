@@ -92,7 +92,10 @@ api! {
         world().current().and_then(|_| put(link, 1))
     }
 
+    /// As the real one does, it takes the loader's lock.
     fn cuLinkAddData_v2(_link: usize, _kind: u32, text: Text) {
+        // SAFETY: the name is a C string, and the library is loaded already.
+        unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_NOW) };
         ensure(text.read().contains(".entry"), Code::INVALID_VALUE)
     }
 

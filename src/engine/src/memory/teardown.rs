@@ -52,12 +52,6 @@ impl Memory {
         result
     }
 
-    /// Runs `work` on the contexts that exist, none of which can end meanwhile.
-    pub(crate) fn with_contexts(&self, work: impl FnOnce(&[(Context, Device)])) {
-        let _lasting = self.peers.read();
-        work(&self.contexts.live().unwrap_or_default());
-    }
-
     fn tear_down(
         &self,
         context: impl FnOnce() -> Option<Context>,

@@ -42,7 +42,7 @@ impl Transfer {
         let mut rest = &chunks[..];
         self.on_the_gpu(|| {
             if is_direct {
-                let jobs = vec![None, Some((&mut rest, pins))];
+                let jobs = vec![None, Some((&mut rest, &mut *pins))];
                 side_by_side(jobs, |job| match job {
                     None => map_and_fill(),
                     Some((rest, pins)) => self.send_direct(rest, image, pins, &frontier, copied),
@@ -65,7 +65,13 @@ impl Transfer {
             let (ring, lanes) = (&mut ring[..], self.max_streams.min(rest.len()));
             match is_direct {
                 true if rest.is_empty() => {}
-                true => self.run(ring, *node, lanes, || Ok(()), copy)?,
+                true => {
+                    // A limit on pinned memory must leave room for the ring.
+                    while !pins.is_empty() {
+                        pins.unpin_one(driver, |_| true)?;
+                    }
+                    self.run(ring, *node, lanes, || Ok(()), copy)?;
+                }
                 false => self.run(ring, *node, lanes, map_and_fill, copy)?,
             }
             self.expand(&chunks)
