@@ -10,6 +10,8 @@ build:
 	ln -sf ../libsimcuda.so $(RELEASE)/sim/libcuda.so.1
 	ln -sf libcuda.so.1 $(RELEASE)/sim/libnvidia-ml.so.1
 	cp tests/sim/nvidia-smi $(RELEASE)/sim/
+	mkdir -p $(RELEASE)/dropin
+	ln -sf ../gpuckpt-cuda-checkpoint $(RELEASE)/dropin/cuda-checkpoint
 
 demo: build
 	$(RELEASE)/gpuckpt-demo "$(CURDIR)/$(RELEASE)/sim"
@@ -32,7 +34,7 @@ kernels: $(VENV)/pytest
 # The binaries that the GPU tests and the benchmark need, for a machine without Rust.
 dist: build
 	mkdir -p dist
-	cp -rL $(RELEASE)/sim dist/
+	cp -rL $(RELEASE)/sim $(RELEASE)/dropin dist/
 	cp $(addprefix $(RELEASE)/,libgpuckpt.so gpuckpt gpuckpt-demo) dist/
 
 $(VENV)/pytest: tests/requirements.txt

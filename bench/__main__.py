@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench import cycles, link, overhead, savings, tables
+from bench import cold_start, cycles, disk, link, overhead, savings, tables
 from bench.workloads import ROWS
 from tools.devkit.cuda import Cuda, CudaError
 
@@ -27,6 +27,7 @@ def machine() -> cycles.Json:
 
 def main() -> None:
     others = {**overhead.MEASUREMENTS, **savings.MEASUREMENTS}
+    others |= {"cold_start": cold_start.measure, "disk": disk.measure}
     known = [*ROWS, *others]
     parser = argparse.ArgumentParser("python3 -m bench", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(known)} (default: all)")

@@ -51,6 +51,27 @@ def savings_cost(results: Json) -> Iterator[list[str]]:
         yield [name, f"{off:.3f} s", f"{on:.3f} s", f"{on / off - 1:+.1%}"]
 
 
+def cold_starts(results: Json) -> Iterator[list[str]]:
+    if start := results.get("cold_start"):
+        ours, stock = start["gpuckpt"], start["stock"]
+        yield ["A plain start", f"{stock['start']:.2f}", "-", "-"]
+        for name, tool, cache in (
+            ("The stock driver with CRIU", stock, "warm"),
+            ("gpuckpt", ours, "warm"),
+            ("gpuckpt", ours, "cold"),
+        ):
+            gain = f" (**{stock['warm'] / ours['warm']:.1f}x**)" * (
+                tool is ours and cache == "warm"
+            )
+            size = f"{tool['bytes'] / 2**30:.1f} GiB"
+            yield [
+                f"{name}, {cache} page cache",
+                f"{tool[cache]:.2f}{gain}",
+                f"{tool['save']:.1f}",
+                size,
+            ]
+
+
 def phases(ours: Json, link: Json) -> list[str]:
     out, back = ours["suspend"]["phases"], ours["resume"]["phases"]
     gigabytes = ours["suspend"]["bytes"] / 1e9
@@ -132,8 +153,20 @@ def markdown(results: Json) -> str:
             ["", "All off", "Default", "Added"],
             savings_cost(results),
         ),
+        table(
+            "Cold starts, in seconds",
+            ["", "To the first answer", "To save", "On disk"],
+            cold_starts(results),
+        ),
         table("The cost of preloading", ["", "Plain", "Preloaded", "Added"], overheads(results)),
     ]
+    if disk := results.get("disk"):
+        read, ceiling = disk["read_gb_per_s"], disk["disk_gb_per_s"]
+        parts.append(
+            f"A suspend of 32 GiB to a file took {disk['suspend_seconds']:.1f} s, and added "
+            f"{disk['added_host_mib']} MiB to the process's memory. The resume read it from the "
+            f"cold disk at {read:.2f} GB/s, {read / ceiling:.0%} of that disk's direct reads.\n"
+        )
     if status := results.get("status"):
         parts.append(
             f"During a cycle of 32 GiB, the slowest of {status['answers']} `gpuckpt status` "

@@ -12,6 +12,7 @@ import cloudpickle
 import pytest
 
 from tests import floats, sharing, support
+from tests.servers import Servers, criu_works
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, GiB, MiB
 from tools.devkit.remote import Remote
@@ -116,6 +117,14 @@ def spawn():
             return program
 
         yield spawn
+
+
+@pytest.fixture
+def servers(tmp_path):
+    if not criu_works():
+        pytest.skip("this needs root, and CRIU 4 on the PATH or in GPUCKPT_CRIU")
+    with Servers(tmp_path) as servers:
+        yield servers
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """The built library and command."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -11,6 +12,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BINARIES = ROOT / ("target/release" if (ROOT / "target/release").exists() else "dist")
 SHIM = BINARIES / "libgpuckpt.so"
 COMMAND = BINARIES / "gpuckpt"
+DROP_IN = BINARIES / "dropin/cuda-checkpoint"
 SIMULATED_DRIVER = BINARIES / "sim"
 
 
@@ -36,6 +38,15 @@ def gpuckpt(*words: object) -> Any:
 def host_bytes(pid: int, field: str = "VmRSS") -> int:
     """One of the memory figures in /proc/PID/status."""
     return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) << 10
+
+
+def descendants(pid: int) -> list[int]:
+    """The process and all below it, each before its children."""
+    children: list[str] = []
+    for task in Path(f"/proc/{pid}/task").glob("*"):
+        with contextlib.suppress(OSError):
+            children += (task / "children").read_text().split()
+    return [pid, *(below for child in children for below in descendants(int(child)))]
 
 
 def gpu_used_mib() -> int:

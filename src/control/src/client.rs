@@ -2,7 +2,7 @@
 
 use crate::{
     Absence, Answer, Failure, Inspection, Reply, Request, Shared, Status, Step, Target, Versioned,
-    encode, steps::HEARTBEAT,
+    encode, listener::SPARE, steps::HEARTBEAT,
 };
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::{
@@ -143,9 +143,16 @@ impl Client {
         // This also bounds the wait for a place in the listener's queue.
         stream.set_write_timeout(Some(QUERY_TIMEOUT))?;
         stream.set_read_timeout(Some(TICK))?;
-        let address =
-            SocketAddrUnix::new_abstract_name(name.as_bytes()).map_err(io::Error::from)?;
-        match rustix::io::retry_on_intr(|| rustix::net::connect(&stream, &address)) {
+        let connect = |suffix: &str| {
+            let address = SocketAddrUnix::new_abstract_name(format!("{name}{suffix}").as_bytes())?;
+            rustix::io::retry_on_intr(|| rustix::net::connect(&stream, &address))
+        };
+        // It may change from the spare name to the usual one between two tries.
+        let mut tries = ["", SPARE, ""].into_iter().map(connect);
+        match tries
+            .find(|tried| *tried != Err(Errno::CONNREFUSED))
+            .unwrap_or(Err(Errno::CONNREFUSED))
+        {
             Ok(()) => {}
             Err(Errno::AGAIN) => return Err(ClientError::Silent),
             Err(_) => return Err(self.0.absence().into()),

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod listener;
 mod messages;
 mod server;
 mod steps;
@@ -10,6 +11,7 @@ mod target;
 pub mod units;
 
 pub use client::{Client, ClientError, Joined};
+pub use listener::knock;
 pub use messages::*;
 pub use server::{Answer, Caller, Handler, Server};
 pub use steps::*;

@@ -2,6 +2,7 @@
 
 use crate::Needs;
 use serde::{Deserialize, Serialize};
+use std::path::PathBuf;
 
 /// The protocol version that this build speaks.
 pub const VERSION: u32 = 1;
@@ -41,6 +42,8 @@ pub enum Request {
         /// Skip the check for room on the host.
         #[serde(default)]
         force: bool,
+        /// The folder that the image goes to.
+        to: Option<PathBuf>,
     },
     /// Come back.
     Resume {
@@ -52,11 +55,16 @@ pub enum Request {
         /// Old and new GPUs, each by index or UUID.
         #[serde(default)]
         device_map: Vec<[String; 2]>,
+        /// The folder that the image has been moved to.
+        from: Option<PathBuf>,
     },
     /// `cuCheckpointProcessLock`.
     Lock {
         /// How long to wait for the GPU's work to end.
         timeout_ms: Option<u64>,
+        /// Release the memory and take the driver's lock too, and resume once that is lifted.
+        #[serde(default)]
+        hand_over: bool,
     },
     /// `cuCheckpointProcessCheckpoint`.
     Checkpoint,
@@ -75,6 +83,8 @@ pub enum Request {
         /// All processes that do so, by their pids in the receiver's namespace.
         party: Vec<u32>,
     },
+    /// Listen on the spare name until the next command, so that a copy can be restored beside it.
+    StepAside,
     /// Lend the caller some memory.
     Share(Loan),
     /// The caller has closed what it got by [`Request::Share`].
@@ -87,8 +97,17 @@ pub enum Request {
 
 impl Request {
     /// A resume with the process's own settings.
-    pub const RESUME: Self =
-        Self::Resume { timeout_ms: None, force: false, device_map: Vec::new() };
+    pub const RESUME: Self = Self::resume(None);
+
+    /// A resume that sets only how long it waits.
+    pub const fn resume(timeout_ms: Option<u64>) -> Self {
+        Self::Resume { timeout_ms, force: false, device_map: Vec::new(), from: None }
+    }
+
+    /// A suspend that sets only how far it goes, and where to.
+    pub const fn suspend(keep_context: bool, to: Option<PathBuf>) -> Self {
+        Self::Suspend { keep_context, timeout_ms: None, ignore_rdma: false, force: false, to }
+    }
 }
 
 /// The memory that an IPC handle or an exported descriptor names.
@@ -139,6 +158,9 @@ pub struct Failure {
     pub cuda_error: Option<u32>,
     /// The process that the failure is about, where a controller knows of one.
     pub pid: Option<u32>,
+    /// How much of the message is its cause, if the rest says where the processes are left.
+    #[serde(skip)]
+    pub cause_len: Option<usize>,
 }
 
 #[expect(missing_docs, reason = "named as in cuda.h")]
@@ -152,12 +174,23 @@ impl Failure {
 impl Failure {
     /// A request that was turned down before anything happened.
     pub fn refusal(message: impl Into<String>) -> Self {
-        Self { message: message.into(), harmed: false, cuda_error: None, pid: None }
+        Self {
+            message: message.into(),
+            harmed: false,
+            cuda_error: None,
+            pid: None,
+            cause_len: None,
+        }
     }
 
     /// A failure for which the driver's API has a code.
     pub fn with_code(message: impl Into<String>, code: u32) -> Self {
         Self { cuda_error: Some(code), ..Self::refusal(message) }
+    }
+
+    /// The message, without where the processes are left.
+    pub fn cause(&self) -> &str {
+        self.cause_len.and_then(|len| self.message.get(..len)).unwrap_or(&self.message)
     }
 
     /// The same failure, as that of process `pid`.
@@ -213,6 +246,10 @@ pub struct Status {
     pub driver_bytes: u64,
     /// The size of the host image, in use or kept.
     pub image_bytes: u64,
+    /// The files that hold its memory.
+    pub image_files: Vec<String>,
+    /// The GPUs that it has left.
+    pub gpus: Vec<String>,
     /// How often the memory has left and come back.
     pub cycles: u64,
     /// The signal that suspends it.

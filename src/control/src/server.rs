@@ -5,7 +5,7 @@
 //! nor a running command delays that. Other requests get a thread each.
 
 use crate::{
-    Failure, Reply, Request, Step, VERSION, Versioned, encode, steps::SILENCE, target::socket_name,
+    Failure, Reply, Request, Step, VERSION, Versioned, encode, listener::Listener, steps::SILENCE,
     units::plain,
 };
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
@@ -18,17 +18,12 @@ use rustix::{
 use serde::de::DeserializeOwned;
 use std::{
     collections::VecDeque,
-    fs,
     io::{self, BufRead, BufReader, ErrorKind, IoSlice, Read, Write},
     mem::MaybeUninit,
     net::Shutdown,
     os::{
         fd::{AsFd, AsRawFd, OwnedFd, RawFd},
-        linux::net::SocketAddrExt,
-        unix::{
-            fs::MetadataExt,
-            net::{SocketAddr, UnixListener, UnixStream},
-        },
+        unix::net::UnixStream,
     },
     sync::Arc,
     thread,
@@ -79,7 +74,7 @@ impl From<Reply> for Answer {
 }
 
 /// The listening socket.
-pub struct Server(UnixListener);
+pub struct Server(Listener);
 
 struct Pending {
     stream: UnixStream,
@@ -90,27 +85,24 @@ struct Pending {
 impl Server {
     /// Listens on this process's name.
     pub fn bind() -> io::Result<Self> {
-        let name = socket_name(fs::metadata("/proc/self/ns/pid")?.ino(), std::process::id());
-        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
-        listener.set_nonblocking(true)?;
-        Ok(Self(listener))
+        Listener::bind().map(Self)
     }
 
     /// The descriptor, which a forked child should close.
     pub fn descriptor(&self) -> RawFd {
-        self.0.as_raw_fd()
+        self.0.socket.as_raw_fd()
     }
 
     /// Serves until the socket breaks. The thread must have `SIGPIPE` blocked.
-    pub fn serve(&self, handler: Handler) -> io::Error {
+    pub fn serve(&mut self, handler: Handler) -> io::Error {
         let mut pending = VecDeque::new();
         loop {
             let streams = pending.iter().map(|p: &Pending| PollFd::new(&p.stream, PollFlags::IN));
             let mut watched: Vec<_> =
-                streams.chain([PollFd::new(&self.0, PollFlags::IN)]).collect();
+                streams.chain([PollFd::new(&self.0.socket, PollFlags::IN)]).collect();
             let _ = poll(&mut watched, None);
             match self.0.accept() {
-                Ok((stream, _)) => pending.extend(admit(stream)),
+                Ok(stream) => pending.extend(admit(stream)),
                 Err(error) => match Errno::from_io_error(&error) {
                     Some(Errno::AGAIN) => {}
                     Some(Errno::BADF | Errno::NOTSOCK | Errno::INVAL) => return error,
@@ -118,7 +110,7 @@ impl Server {
                     _ => thread::sleep(Duration::from_millis(20)),
                 },
             }
-            pending = pending.into_iter().filter_map(|p| p.advance(handler)).collect();
+            pending = pending.into_iter().filter_map(|p| p.advance(handler, &mut self.0)).collect();
             pending.drain(..pending.len().saturating_sub(MAX_PENDING));
         }
     }
@@ -136,7 +128,7 @@ fn admit(stream: UnixStream) -> Option<Pending> {
 
 impl Pending {
     /// Reads what has come. Returns the connection if its request is not complete yet.
-    fn advance(mut self, handler: Handler) -> Option<Self> {
+    fn advance(mut self, handler: Handler, listener: &mut Listener) -> Option<Self> {
         let room = (MAX_REQUEST + 1 - self.line.len()) as u64;
         let read = (&self.stream).take(room).read_to_end(&mut self.line);
         let end = self.line.iter().position(|&byte| byte == b'\n');
@@ -145,7 +137,18 @@ impl Pending {
         }
         match parse(&self.line[..end.unwrap_or(self.line.len())]) {
             Ok(Request::Status) => respond(&self.stream, self.caller, Request::Status, handler),
-            Ok(request) => dispatch(self.stream, self.caller, request, handler),
+            Ok(Request::StepAside) => match listener.take_name(true) {
+                Ok(()) => respond(&self.stream, self.caller, Request::Status, handler),
+                Err(error) => {
+                    refuse(&self.stream, format!("its socket cannot step aside: {error}"))
+                }
+            },
+            Ok(request) => {
+                if request != Request::Inspect {
+                    let _ = listener.take_name(false);
+                }
+                dispatch(self.stream, self.caller, request, handler);
+            }
             Err(message) => refuse(&self.stream, message),
         }
         None
@@ -216,15 +219,7 @@ mod tests {
     #[test]
     fn optional_and_unknown_fields_are_accepted() {
         let request = parse(br#"{"version": 1, "command": "suspend", "later": []}"#);
-        assert_eq!(
-            request,
-            Ok(Request::Suspend {
-                keep_context: false,
-                timeout_ms: None,
-                ignore_rdma: false,
-                force: false
-            })
-        );
+        assert_eq!(request, Ok(Request::suspend(false, None)));
     }
 
     #[test]

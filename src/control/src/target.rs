@@ -36,11 +36,13 @@ pub enum Absence {
 }
 
 impl Target {
-    fn path(self, file: &str) -> PathBuf {
+    /// One of its files in `/proc`.
+    pub fn path(self, file: &str) -> PathBuf {
         format!("/proc/{}/{file}", self.0).into()
     }
 
-    fn status_field(self, key: &str) -> Option<String> {
+    /// The value that follows `key` in its `status` file.
+    pub fn status_field(self, key: &str) -> Option<String> {
         let status = fs::read(self.path("status")).ok()?;
         let status = String::from_utf8_lossy(&status);
         status.lines().find_map(|line| Some(line.strip_prefix(key)?.trim().to_owned()))
@@ -70,8 +72,27 @@ impl Target {
     }
 
     /// The abstract name that the process listens on.
-    pub(crate) fn socket_name(self) -> io::Result<String> {
+    pub fn socket_name(self) -> io::Result<String> {
         self.own_name().map(|(namespace, pid)| socket_name(namespace, pid))
+    }
+
+    /// The same for the calling process.
+    pub fn own_socket_name() -> io::Result<String> {
+        Ok(socket_name(fs::metadata("/proc/self/ns/pid")?.ino(), std::process::id()))
+    }
+
+    /// Whether a debugger or CRIU holds the thread that answers on its socket, or it is stopped.
+    pub fn is_frozen(self) -> bool {
+        self.threads().into_iter().any(|thread| {
+            thread.status_field("Name:").is_some_and(|name| name == "gpuckpt-control")
+                && thread.status_field("State:").is_some_and(|state| state.starts_with(['t', 'T']))
+        })
+    }
+
+    /// Its threads.
+    pub fn threads(self) -> Vec<Self> {
+        let tasks = fs::read_dir(self.path("task")).into_iter().flatten().flatten();
+        tasks.filter_map(|task| task.file_name().to_str()?.parse().ok()).map(Self).collect()
     }
 
     /// The process's pid namespace, and its pid there.
@@ -126,7 +147,7 @@ impl Target {
 }
 
 /// Containers that share a network namespace may use the same pids, so the name holds both.
-pub(crate) fn socket_name(pid_namespace: u64, pid: u32) -> String {
+fn socket_name(pid_namespace: u64, pid: u32) -> String {
     format!("gpuckpt/{pid_namespace}/{pid}")
 }
 

@@ -1,14 +1,13 @@
 //! Wrappers that return values, and pair the calls that belong together.
 
 use crate::{
-    Access, Address, AllocationProp, CallError, CheckpointArgs, Context, Device, DeviceAttribute,
-    Driver, MemHandle, MemoryType, PointerAttribute, ProcessState, Span, Stream,
+    Access, Address, AllocationProp, CallError, Code, Context, Device, DeviceAttribute, Driver,
+    MemHandle, MemoryType, PointerAttribute, Span, Stream,
 };
-use crate::{Event, GpuPair, Pool, PoolAttribute, RestoreArgs, Uuid, table::DescriptorKind};
+use crate::{Event, Pool, PoolAttribute, Uuid, table::DescriptorKind};
 use std::{
     ffi::CStr,
     os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
-    time::Duration,
 };
 
 const EVENT_DISABLE_TIMING: u32 = 2;
@@ -31,12 +30,18 @@ pub fn insist(call: impl Fn() -> Result<()>) -> Result<()> {
     call().or_else(|_| call())
 }
 
-fn own_pid() -> i32 {
-    std::process::id().cast_signed()
-}
-
 /// Devices and contexts.
 impl Driver {
+    /// The driver's own words for an error.
+    pub fn describe(&self, code: Code) -> String {
+        let mut text = std::ptr::null();
+        match self.cuGetErrorString(code, &mut text) {
+            // SAFETY: the driver has given one of its static C strings.
+            Ok(()) if !text.is_null() => unsafe { CStr::from_ptr(text) }.to_string_lossy().into(),
+            _ => code.to_string(),
+        }
+    }
+
     /// The visible devices.
     pub fn devices(&self) -> Result<impl Iterator<Item = Device>> {
         Ok((0..output(|count| self.cuDeviceGetCount(count))?).map(Device))
@@ -283,47 +288,5 @@ impl Driver {
     pub fn read(&self, to: &mut [u8], from: Address) -> Result<()> {
         // SAFETY: the driver has filled the slice when the call returns.
         unsafe { self.cuMemcpyDtoH_v2(to.as_mut_ptr(), from, to.len()) }
-    }
-}
-
-/// The driver's checkpoint of the calling process.
-impl Driver {
-    /// The driver's view of this process.
-    pub fn process_state(&self) -> Result<ProcessState> {
-        output(|state| self.cuCheckpointProcessGetState(own_pid(), state))
-    }
-
-    /// The id of the driver's thread that checkpoints and restores.
-    pub fn checkpoint_thread(&self) -> Result<i32> {
-        output(|thread| self.cuCheckpointProcessGetRestoreThreadId(own_pid(), thread))
-    }
-
-    /// Blocks further driver calls.
-    pub fn lock_process(&self, timeout: Duration) -> Result<()> {
-        let mut args = CheckpointArgs::default();
-        args.0[0] = timeout.as_millis().clamp(1, u32::MAX.into()) as u32;
-        self.cuCheckpointProcessLock(own_pid(), &args)
-    }
-
-    /// Moves the contexts to host memory and lets go of the GPUs.
-    pub fn checkpoint_process(&self) -> Result<()> {
-        // SAFETY: the default arguments hold no pointers.
-        unsafe { self.cuCheckpointProcessCheckpoint(own_pid(), &CheckpointArgs::default()) }
-    }
-
-    /// Undoes [`Self::checkpoint_process`]. A device map is empty, or has a pair for every GPU.
-    pub fn restore_process(&self, device_map: &[GpuPair]) -> Result<()> {
-        let args = RestoreArgs {
-            pairs: device_map.first().map_or(0, |_| device_map.as_ptr().expose_provenance()),
-            count: device_map.len() as u32,
-            ..RestoreArgs::default()
-        };
-        // SAFETY: the address and count describe a slice, which the driver only reads.
-        unsafe { self.cuCheckpointProcessRestore(own_pid(), &args) }
-    }
-
-    /// Undoes [`Self::lock_process`].
-    pub fn unlock_process(&self) -> Result<()> {
-        self.cuCheckpointProcessUnlock(own_pid(), &CheckpointArgs::default())
     }
 }

@@ -80,6 +80,7 @@ fn checked(call: &'static str, result: Option<CuResult>) -> Result<(), CallError
 entry_points! {
     safe {
         cuInit(flags: u32);
+        cuGetErrorString(code: Code, text: &mut *const c_char);
         cuDeviceGetCount(count: &mut i32);
         cuDeviceGetAttribute(value: &mut i32, attribute: DeviceAttribute, device: Device);
         cuDevicePrimaryCtxGetState(device: Device, flags: &mut u32, active: &mut i32);

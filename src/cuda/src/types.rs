@@ -243,6 +243,11 @@ pub type GpuPair = [Uuid; 2];
 pub struct Uuid(pub [u8; 16]);
 
 impl Uuid {
+    /// Reads a device map that names each GPU by its UUID.
+    pub fn pairs(device_map: &[[String; 2]]) -> Option<Vec<GpuPair>> {
+        device_map.iter().map(|[old, new]| Some([Self::parse(old)?, Self::parse(new)?])).collect()
+    }
+
     /// Reads the text.
     pub fn parse(text: &str) -> Option<Self> {
         uuid::Uuid::try_parse(text.strip_prefix("GPU-")?).ok().map(|uuid| Self(uuid.into_bytes()))

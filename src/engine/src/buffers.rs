@@ -66,6 +66,15 @@ impl Buffers {
         Ok(())
     }
 
+    /// Leaves no byte of the device's in host memory, once a file holds them.
+    pub fn empty(&mut self) -> Result<(), Cause> {
+        (self.restored, self.resident) = (Index::default(), false);
+        self.resize(0, self.ring.len())?;
+        self.image.discard();
+        self.ring.discard();
+        Ok(())
+    }
+
     /// Lets the kernel take the pages when it runs short.
     pub fn make_reclaimable(&mut self) {
         let is_uncounted = |tile: &Tile| tile.digest.is_some() && tile.zero_pages.is_none();

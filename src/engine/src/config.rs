@@ -1,6 +1,6 @@
 //! What users can tune.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 /// What becomes of the host image after a resume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +34,8 @@ pub struct Config {
     pub direct: Option<bool>,
     /// Whether a resume compares digests.
     pub verify: bool,
+    /// The folder that the image goes to. `None` keeps it in host memory.
+    pub store: Option<PathBuf>,
 }
 
 impl Config {
@@ -54,6 +56,7 @@ impl Default for Config {
             compress: true,
             direct: None,
             verify: false,
+            store: None,
         }
     }
 }

@@ -2,7 +2,8 @@
 
 use crate::{Obstacle, Phase};
 use gpuckpt_cuda::{CallError, Code};
-use std::{io, time::Duration};
+use gpuckpt_image::Defect;
+use std::{io, path::PathBuf, time::Duration};
 
 /// What went wrong.
 #[derive(Debug, thiserror::Error)]
@@ -50,6 +51,24 @@ pub enum Cause {
     /// The process has state that a suspend would break.
     #[error(transparent)]
     Obstacle(#[from] Obstacle),
+    /// An image file could not be written.
+    #[error("cannot write {path:?}: {source}; make room there, or choose another folder")]
+    Write {
+        /// The file.
+        path: PathBuf,
+        /// The kernel's answer.
+        source: io::Error,
+    },
+    /// An image file is not what was written.
+    #[error(
+        "cannot use {path:?}: {source}; put the right file back, or name its folder with --from"
+    )]
+    Read {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        source: Defect,
+    },
     /// The kernels are not to be had for a GPU.
     #[error("the kernels need compute capability 7.5, and a driver that can compile them")]
     NoKernels,
@@ -78,6 +97,7 @@ impl Cause {
         match self {
             Self::Driver(error) => error.code,
             Self::Host { .. } => Code::OUT_OF_MEMORY,
+            Self::Write { .. } | Self::Read { .. } => Code::OPERATING_SYSTEM,
             Self::Export(code) => *code,
             Self::Busy(_) | Self::Owner { .. } | Self::StillBorrowed(_) => Code::NOT_READY,
             Self::OldDriver | Self::NoKernels | Self::Obstacle(_) => Code::NOT_SUPPORTED,

@@ -22,6 +22,7 @@ mod session;
 mod shrink;
 mod stage;
 mod stash;
+mod store;
 mod surveyor;
 mod sync_lock;
 mod tidy;

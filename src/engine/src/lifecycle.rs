@@ -8,6 +8,7 @@ use gpuckpt_cuda::ProcessState;
 use parking_lot::Mutex;
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
+    path::PathBuf,
     time::Duration,
 };
 
@@ -20,6 +21,8 @@ pub struct Options {
     pub ignore_rdma: bool,
     /// The processes that carry the command out together.
     pub party: Vec<u32>,
+    /// The folder that the image goes to, or has been moved to.
+    pub folder: Option<PathBuf>,
 }
 
 /// What changes as the ladder is walked.
@@ -101,7 +104,7 @@ impl Lifecycle {
     /// Picks up from where an outside caller of the driver's checkpoint API has left the process.
     fn follow_the_driver(&self, machine: &mut Machine) -> Result<(), Cause> {
         let ours = machine.stage >= Stage::DriverLocked;
-        machine.stage = match self.memory.driver.process_state() {
+        machine.stage = match self.memory.driver.own_process().state() {
             Ok(ProcessState::LOCKED | ProcessState::CHECKPOINTED) if !ours => {
                 return Err(Cause::HeldByDriver);
             }

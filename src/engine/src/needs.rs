@@ -75,6 +75,10 @@ impl Footprint {
         Ok(Self(shares))
     }
 
+    pub fn uuids(&self) -> Vec<Uuid> {
+        self.0.values().map(|share| share.uuid).collect()
+    }
+
     /// Notes a restore onto other GPUs.
     pub fn follow(&mut self, device_map: &[GpuPair]) {
         for share in self.0.values_mut() {
@@ -111,7 +115,8 @@ pub(crate) fn on_host(
         let devices = tracked.iter().map(|memory| memory.device).collect::<BTreeSet<_>>().len();
         let streams = config.streams.unwrap_or_else(|| placement::default_streams(devices));
         let rings = devices * streams * SLOTS_PER_LANE * config.chunk_size;
-        let images: usize = tracked.iter().map(|memory| memory.mapped).sum();
+        let images: usize =
+            tracked.iter().filter(|_| config.store.is_none()).map(|memory| memory.mapped).sum();
         bytes += ((images + rings) as u64).saturating_sub(machine.stash.resident_bytes());
     }
     if checkpoint {

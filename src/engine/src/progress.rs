@@ -1,7 +1,9 @@
 //! What the lifecycle is doing, readable at any time without waiting for it.
 
+use gpuckpt_cuda::Uuid;
 use parking_lot::Mutex;
 use std::{
+    path::PathBuf,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
@@ -143,6 +145,12 @@ pub struct Snapshot {
     pub copied_bytes: u64,
     /// Whether the driver has checkpointed the contexts too.
     pub checkpointed: bool,
+    /// Whether the driver has locked the process, and gone no further.
+    pub driver_locked: bool,
+    /// The files that hold the memory.
+    pub image_files: Vec<PathBuf>,
+    /// The GPUs that its contexts have left.
+    pub gpus: Vec<Uuid>,
     /// The size of the host image, in use or kept.
     pub image_bytes: u64,
     /// How often the memory has left and come back.

@@ -2,7 +2,8 @@
 //! ends, the process is left where the command began or where it was to lead.
 
 use crate::{
-    Cause, DRIVER_IMAGE, Error, Lifecycle, Needs, Options, Phase, Report, Snapshot, Stage, State,
+    Cause, Config, DRIVER_IMAGE, Error, Lifecycle, Needs, Options, Phase, Report, Snapshot, Stage,
+    State,
     lifecycle::Machine,
     needs::{self, Footprint},
     obstacles, placement,
@@ -56,9 +57,15 @@ impl Session {
         self.options.timeout.unwrap_or(self.lifecycle.config.timeout)
     }
 
+    /// The settings, with what the command sets.
+    fn config(&self) -> Config {
+        let config = self.lifecycle.config.clone();
+        Config { store: self.options.folder.clone().or(config.store), ..config }
+    }
+
     /// Refuses what would break on the way to the further end, and says what room that takes.
     pub fn check_down(&mut self) -> Result<Needs, Error> {
-        let Lifecycle { memory, config, .. } = self.lifecycle;
+        let (memory, config) = (self.lifecycle.memory, &self.config());
         let (stage, end) = (self.machine.stage, self.ends[1]);
         if stage == Stage::Running && end > stage && config.uses_kernels() {
             self.machine.stash.find_kernels(memory);
@@ -66,7 +73,7 @@ impl Session {
         if end <= stage.max(Stage::Locked) {
             return Ok(Needs::default());
         }
-        let checkpoint = end == Stage::Checkpointed;
+        let checkpoint = end >= Stage::DriverLocked;
         self.lifecycle.guarded(Phase::Check, || {
             if checkpoint && !memory.driver.can_checkpoint() {
                 return Err(Cause::OldDriver);
@@ -79,14 +86,18 @@ impl Session {
     }
 
     /// The same for the way to the nearer end.
-    pub fn check_up(&self) -> Result<Needs, Error> {
-        let (memory, machine, end) = (self.lifecycle.memory, &*self.machine, self.ends[0]);
+    pub fn check_up(&mut self) -> Result<Needs, Error> {
+        let (memory, machine, end) = (self.lifecycle.memory, &mut *self.machine, self.ends[0]);
         if end >= machine.stage {
             return Ok(Needs::default());
         }
         self.lifecycle.guarded(Phase::Check, || {
             if end < Stage::Released {
                 machine.stash.check_owners(memory, &self.options.party)?;
+            }
+            if end < Stage::Released && machine.stage >= Stage::Unmapping {
+                let is_resume = self.origin > Stage::Locked;
+                machine.stash.find_files(self.options.folder.as_deref().filter(|_| is_resume))?;
             }
             Ok(Needs { gpus: needs::on_gpus(memory, machine, end)?, ..Needs::default() })
         })
@@ -127,6 +138,12 @@ impl Session {
     /// Walks away from running, as far as `to` or the further end. The drain must have ended.
     pub fn down(&mut self, to: Stage) -> Result<(), Error> {
         let target = to.min(self.ends[1]);
+        if self.machine.stage >= Stage::Released
+            && self.ends[0] >= Stage::Released
+            && let Some(folder) = self.options.folder.take()
+        {
+            self.timed(Phase::CopyOut, |session| session.machine.stash.write_to(&folder))?;
+        }
         if target > self.machine.stage { self.walk(target, &[]) } else { Ok(()) }
     }
 
@@ -182,8 +199,8 @@ impl Session {
     }
 
     fn step(&mut self, phase: Phase, device_map: &[GpuPair]) -> Result<(), Cause> {
-        let Lifecycle { memory, config, progress, .. } = self.lifecycle;
-        let timeout = self.timeout();
+        let Lifecycle { memory, progress, .. } = self.lifecycle;
+        let (timeout, config) = (self.timeout(), &self.config());
         let (machine, driver, copied) = (&mut *self.machine, memory.driver, &progress.copied_bytes);
         match phase {
             Phase::Check | Phase::Drain => return Err(Cause::WrongState),
@@ -208,24 +225,24 @@ impl Session {
                 machine.footprint = Footprint::measure(memory, &machine.stash)?;
                 machine.shrunk.shrink(memory);
             }
-            Phase::DriverLock => driver.lock_process(timeout)?,
+            Phase::DriverLock => driver.own_process().lock(Some(timeout))?,
             Phase::DriverCheckpoint => {
-                let thread = driver.checkpoint_thread().unwrap_or_default();
-                DRIVER_IMAGE.during(thread, || driver.checkpoint_process())?;
+                let thread = driver.own_process().restore_thread().unwrap_or_default();
+                DRIVER_IMAGE.during(thread, || driver.own_process().checkpoint())?;
             }
             Phase::DriverRestore => {
-                let restored = driver.restore_process(device_map);
+                let restored = driver.own_process().restore(device_map);
                 // The driver turns a device map down before it starts.
                 let refused = |code| {
                     !device_map.is_empty()
                         && code != Code::OUT_OF_MEMORY
-                        && driver.process_state() == Ok(ProcessState::CHECKPOINTED)
+                        && driver.own_process().state() == Ok(ProcessState::CHECKPOINTED)
                 };
                 machine.harmed = restored.is_err_and(|error| !refused(error.code));
                 restored?;
                 machine.footprint.follow(device_map);
             }
-            Phase::DriverUnlock => driver.unlock_process()?,
+            Phase::DriverUnlock => driver.own_process().unlock()?,
             Phase::Grow => machine.shrunk.grow(driver)?,
             Phase::CopyIn => {
                 machine.stage = Stage::Unmapping;
@@ -270,7 +287,7 @@ impl Session {
     }
 
     fn publish(&mut self) {
-        let Machine { stage, ref stash, harmed, .. } = *self.machine;
+        let Machine { stage, ref stash, ref footprint, harmed, .. } = *self.machine;
         let is_orphaned =
             stage > Stage::Copied && stash.check_owners_live(self.lifecycle.memory).is_err();
         let phases = std::mem::take(&mut self.phases);
@@ -280,6 +297,9 @@ impl Session {
             now.settled = now.state;
             now.phase = None;
             now.checkpointed = stage == Stage::Checkpointed;
+            now.driver_locked = stage == Stage::DriverLocked;
+            now.image_files = stash.files();
+            now.gpus = if stage > Stage::Released { footprint.uuids() } else { Vec::new() };
             now.harmed = (harmed && now.checkpointed) || is_orphaned;
             now.image_bytes = stash.image_bytes();
             match (self.origin > Stage::Locked, stage > Stage::Locked) {

@@ -32,6 +32,8 @@ pub enum Command {
     Resume,
     /// The driver's API: from running to locked.
     Lock,
+    /// The same, but the memory leaves too, so that the driver can do the rest without our threads.
+    HandOver,
     /// The driver's API: from locked to suspended.
     Checkpoint,
     /// The driver's API: from suspended to locked.
@@ -106,7 +108,9 @@ impl Stage {
 
     /// Where `command` leads from here, if it applies.
     pub(crate) fn goal(self, command: Command) -> Option<Self> {
-        match (command, self.state()) {
+        let state = if self == Self::DriverLocked { State::Locked } else { self.state() };
+        match (command, state) {
+            (Command::HandOver, State::Running) => Some(Self::DriverLocked),
             (Command::Suspend { keep_context: true }, _) => Some(self.max(Self::Released)),
             (Command::Suspend { .. }, _) | (Command::Checkpoint, State::Locked) => {
                 Some(Self::Checkpointed)

@@ -15,6 +15,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use std::{
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
     os::fd::{AsFd, OwnedFd},
+    path::{Path, PathBuf},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Instant,
 };
@@ -54,6 +55,21 @@ impl Stash {
 
     pub fn bytes_by_device(&self) -> impl Iterator<Item = (Device, u64)> {
         self.parts.iter().map(|(&device, part)| (device, part.transfer.bytes()))
+    }
+
+    /// The files that hold the memory.
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.parts.values().filter_map(|part| part.transfer.file().map(Path::to_owned)).collect()
+    }
+
+    /// Fails unless those are there and look whole. They may have been moved to `folder`.
+    pub fn find_files(&mut self, folder: Option<&Path>) -> Result<(), Cause> {
+        self.parts.values_mut().try_for_each(|part| part.transfer.find_file(folder))
+    }
+
+    /// Moves the image of released memory to files in `folder`.
+    pub fn write_to(&mut self, folder: &Path) -> Result<(), Cause> {
+        self.each_device(|part, buffers| part.transfer.write_to(folder, buffers))
     }
 
     /// That of the latest copy.
@@ -223,7 +239,8 @@ impl Stash {
             blocks.sort_by_key(Block::window);
             let windows = Vec::from_iter(blocks.iter().map(Block::window));
             let code = self.kernels.get(&device).cloned().flatten();
-            let transfer = Transfer::new(driver, context, &windows, config, streams, code);
+            let transfer =
+                Transfer::new(driver, (context, device), &windows, config, streams, code);
             self.parts.insert(device, Part { blocks: Mutex::new(blocks), transfer });
         }
         Ok(())

@@ -78,7 +78,7 @@ impl Lifecycle {
             }
             let (start, mut closed) = (Instant::now(), None);
             // Under an outside caller's lock, every other call would wait.
-            let state = self.memory.driver.process_state();
+            let state = self.memory.driver.own_process().state();
             let is_at_rest = state.ok().is_none_or(|state| state == ProcessState::RUNNING)
                 && (machine.stage == Stage::Locked
                     || quiesce(&mut closed, self.memory, self.gate, start + patience)?.is_none());

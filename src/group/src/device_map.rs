@@ -12,6 +12,11 @@ pub(crate) fn complete(
     used: &[GpuNeed],
 ) -> Result<Vec<[String; 2]>, String> {
     let is_used = |uuid: &str| used.iter().any(|need| need.uuid == uuid);
+    // A snapshot has come from another machine, and its restore has compared the types.
+    if used.iter().any(|need| gpus.iter().all(|gpu| gpu.uuid != need.uuid)) {
+        let pair = |[old, new]: &[String; 2]| Ok([old.clone(), find(new, gpus)?.uuid.clone()]);
+        return wishes.iter().map(pair).collect();
+    }
     let mut map = BTreeMap::new();
     for [old, new] in wishes {
         let (old, new) = (find(old, gpus)?, find(new, gpus)?);
@@ -60,8 +65,8 @@ pub(crate) fn complete(
     Ok(map.into_iter().map(|(old, new)| [old.clone(), new.clone()]).collect())
 }
 
-/// By its index, or by its UUID with or without `GPU-`.
-fn find<'a>(text: &str, gpus: &'a [Gpu]) -> Result<&'a Gpu, String> {
+/// Finds a GPU by its index, or by its UUID with or without `GPU-`.
+pub fn find<'a>(text: &str, gpus: &'a [Gpu]) -> Result<&'a Gpu, String> {
     let wanted = units::clean(text);
     let is_meant = |gpu: &&Gpu| {
         let uuid = gpu.uuid.to_lowercase();
@@ -95,6 +100,11 @@ mod tests {
         assert_eq!(map("0=2", "a").unwrap(), "cbade");
         assert_eq!(map("gpu-A = B, 'b=GPU-c'", "ab").unwrap(), "bcade");
         assert_eq!(map("0=1,1=0,2=2,3=3,4=4", "a").unwrap(), "bacde");
+    }
+
+    #[test]
+    fn the_gpus_of_another_machine_need_not_be_here() {
+        assert_eq!(map("GPU-x=1,GPU-y=GPU-a", "x").unwrap(), "ba");
     }
 
     #[test]

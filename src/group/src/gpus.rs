@@ -16,7 +16,7 @@ const PROGRAMS: [&str; 3] =
     ["nvidia-smi", "/usr/bin/nvidia-smi", "/usr/local/nvidia/bin/nvidia-smi"];
 
 /// One GPU.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Gpu {
     /// Its number in `nvidia-smi`.
     pub index: u32,
@@ -25,6 +25,7 @@ pub struct Gpu {
     /// Its type.
     pub name: String,
     /// Its free memory, in bytes.
+    #[serde(skip)]
     pub free: u64,
 }
 

@@ -180,6 +180,7 @@ impl<'a> Group<'a> {
             all => format!(". {}", outcome(all)),
         };
         Err(Failure {
+            cause_len: Some(failure.message.len()),
             message: failure.message + &outcome,
             harmed: harmed || failure.harmed,
             pid,

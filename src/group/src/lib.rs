@@ -13,6 +13,7 @@ mod room;
 mod tree;
 mod turn;
 
+pub use device_map::find as find_gpu;
 pub use gpus::{Gpu, Survey, ask_nvidia_smi};
 pub use group::{Local, Steps};
 pub use procedure::carry_out;

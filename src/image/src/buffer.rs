@@ -46,6 +46,12 @@ impl HostBuffer {
         unsafe { self.map.unchecked_advise(UncheckedAdvice::Free) }.is_ok()
     }
 
+    /// Gives the pages back at once, and leaves zeros.
+    pub fn discard(&mut self) {
+        // SAFETY: nothing borrows the bytes, and any value is a valid `u8`.
+        let _ = unsafe { self.map.unchecked_advise(UncheckedAdvice::DontNeed) };
+    }
+
     /// Gives the memory back without stalling other threads for long.
     pub fn release(mut self) {
         while self.len > RELEASE_STEP && self.resize(self.len - RELEASE_STEP).is_ok() {}

@@ -76,6 +76,22 @@ impl Index {
         self.tiles.iter().filter(|tile| !matches!(tile.form, Form::Filled(_)))
     }
 
+    /// For tiles that lie end to end: the place of each one that has bytes in `range`, and where
+    /// those are in the range.
+    pub(crate) fn within(
+        &self,
+        range: Range<usize>,
+    ) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let first = self.tiles.partition_point(|tile| tile.offset < range.start);
+        let ranges = (first..)
+            .zip(&self.tiles[first..])
+            .map(|(place, tile)| (place, tile.range(self.tile_size)));
+        let inside = ranges
+            .take_while(move |(_, part)| part.start < range.end)
+            .filter(|(_, part)| !part.is_empty());
+        inside.map(move |(place, part)| (place, part.start - range.start..part.end - range.start))
+    }
+
     /// Takes over the stored tiles of `earlier` whose digests are still the same.
     pub fn keep_unchanged(&mut self, earlier: &Self) {
         for old in earlier.stored().filter(|_| earlier.tile_size == self.tile_size) {

@@ -2,12 +2,19 @@
 
 mod buffer;
 mod copy;
+mod disk;
+mod format;
 mod index;
+mod reader;
 mod reclaim;
 mod room;
+mod writer;
 
 pub use buffer::HostBuffer;
 pub use copy::{Stager, copy_uncached};
+pub use format::{Contents, Defect, Origin, VERSION};
 pub use index::{Form, Index, Tile};
+pub use reader::{EXTENSION, Reader};
 pub use reclaim::{take_back, zero_pages};
 pub use room::Room;
+pub use writer::Writer;

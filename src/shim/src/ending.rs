@@ -128,8 +128,7 @@ pub fn check_before_parking() {
 /// Resumes the process. If that fails and the end `is_certain`, its driver calls fail from now on.
 pub fn make_way(is_certain: bool) {
     // It must not give up on a suspend that is under way.
-    let resume =
-        Request::Resume { timeout_ms: Some(u64::MAX), force: false, device_map: Vec::new() };
+    let resume = Request::resume(Some(u64::MAX));
     // A gate that was closed only for tidying has opened by itself.
     if let Some(runtime) = runtime::get()
         && runtime.lifecycle.snapshot().state != gpuckpt_engine::State::Running

@@ -10,6 +10,7 @@ mod commands;
 mod descriptors;
 mod ending;
 mod gate;
+mod hand_over;
 mod hooks;
 mod host_maps;
 mod libcuda;

@@ -1,6 +1,6 @@
 //! This process's part in a command: it turns a coordinator's steps into the engine's.
 
-use crate::{report, runtime::Runtime, settings};
+use crate::{hand_over, report, runtime::Runtime, settings};
 use gpuckpt_control::{Failure, Mark, Reply, Request, Step};
 use gpuckpt_cuda::{GpuPair, Uuid};
 use gpuckpt_engine::{Command, Error, Options, Session, Stage};
@@ -14,6 +14,7 @@ pub struct Member {
     session: Option<Session>,
     /// They come after the session, and so end after it has settled.
     turns: Vec<Turn>,
+    hands_over: bool,
     checks_host: bool,
     checks_gpus: bool,
 }
@@ -26,12 +27,16 @@ impl Member {
     ) -> Result<Self, Failure> {
         let mut options = Options { party, ..Options::default() };
         let (command, timeout_ms) = match *request {
-            Request::Suspend { keep_context, timeout_ms, ignore_rdma, .. } => {
-                options.ignore_rdma = ignore_rdma;
+            Request::Suspend { keep_context, timeout_ms, ignore_rdma, ref to, .. } => {
+                (options.ignore_rdma, options.folder) = (ignore_rdma, to.clone());
                 (Command::Suspend { keep_context }, timeout_ms)
             }
-            Request::Resume { timeout_ms, .. } => (Command::Resume, timeout_ms),
-            Request::Lock { timeout_ms } => (Command::Lock, timeout_ms),
+            Request::Resume { timeout_ms, ref from, .. } => {
+                options.folder = from.clone();
+                (Command::Resume, timeout_ms)
+            }
+            Request::Lock { timeout_ms, hand_over: false } => (Command::Lock, timeout_ms),
+            Request::Lock { timeout_ms, hand_over: true } => (Command::HandOver, timeout_ms),
             Request::Checkpoint => (Command::Checkpoint, None),
             Request::Restore { .. } => (Command::Restore, None),
             Request::Unlock => (Command::Unlock, None),
@@ -41,12 +46,22 @@ impl Member {
                 ));
             }
         };
+        if options.folder.as_ref().is_some_and(|folder| !folder.is_absolute()) {
+            return Err(Failure::refusal("the image's folder must be an absolute path"));
+        }
         options.timeout = timeout_ms.map(|ms| Duration::from_millis(ms.min(u32::MAX.into())));
         let session = runtime.lifecycle.join(command, options).map_err(report::failure)?;
         let checks = settings::get().check_room;
         let checks_host = checks && !matches!(request, Request::Suspend { force: true, .. });
         let checks_gpus = checks && !matches!(request, Request::Resume { force: true, .. });
-        Ok(Self { runtime, session: Some(session), turns: Vec::new(), checks_host, checks_gpus })
+        Ok(Self {
+            runtime,
+            session: Some(session),
+            turns: Vec::new(),
+            hands_over: command == Command::HandOver,
+            checks_host,
+            checks_gpus,
+        })
     }
 
     pub fn has_left(&self) -> bool {
@@ -92,6 +107,9 @@ impl Member {
         let lifecycle = &self.runtime.lifecycle;
         let now = self.session.take().map_or_else(|| lifecycle.snapshot(), Session::leave);
         self.turns.clear();
+        if self.hands_over && now.driver_locked && error.is_none() {
+            hand_over::watch(self.runtime, now.cycles);
+        }
         let mut status = report::status(self.runtime, now);
         status.last_error = error.map(|error| format!("{error}. {}", status.outcome()));
         lifecycle.set_last_error(status.last_error.clone());
@@ -132,6 +150,5 @@ fn stage(mark: Mark) -> Stage {
 }
 
 fn uuids(device_map: &[[String; 2]]) -> Result<Vec<GpuPair>, Failure> {
-    let pairs = device_map.iter().map(|[old, new]| Some([Uuid::parse(old)?, Uuid::parse(new)?]));
-    pairs.collect::<Option<_>>().ok_or(Failure::refusal("the device map has a malformed UUID"))
+    Uuid::pairs(device_map).ok_or(Failure::refusal("the device map has a malformed UUID"))
 }

@@ -31,6 +31,7 @@ pub fn status(runtime: &Runtime, now: Snapshot) -> Status {
     // The driver has no states in between, and reports the one that an action started from.
     let cuda_state = match now.settled {
         _ if now.harmed => ProcessState::FAILED,
+        _ if now.driver_locked => ProcessState::LOCKED,
         engine::State::Running => ProcessState::RUNNING,
         engine::State::Locked => ProcessState::LOCKED,
         _ => ProcessState::CHECKPOINTED,
@@ -52,6 +53,8 @@ pub fn status(runtime: &Runtime, now: Snapshot) -> Status {
         tracked_bytes,
         driver_bytes,
         image_bytes: now.image_bytes,
+        image_files: now.image_files.iter().map(|file| file.display().to_string()).collect(),
+        gpus: now.gpus.iter().map(ToString::to_string).collect(),
         cycles: now.cycles,
         suspend_signal: signals::trigger(settings.suspend_signal),
         resume_signal: signals::trigger(settings.resume_signal),

@@ -111,7 +111,7 @@ fn act_on_signals() {
 
 fn listen_on_socket() -> io::Result<()> {
     // Never closed: if the application closes it for us, the number may be somebody else's.
-    let server = &*Box::leak(Box::new(Server::bind()?));
+    let server = Box::leak(Box::new(Server::bind()?));
     LISTENER.store(server.descriptor(), Relaxed);
     spawn("gpuckpt-control", || {
         let error = server.serve(commands::answer);

@@ -105,10 +105,8 @@ const VARIABLES: &[(&str, Reader)] = &[
         units::switch(value).map(|on| settings.engine.ignore_rdma = on)
     }),
     ("CHECK_ROOM", |settings, value| units::switch(value).map(|on| settings.check_room = on)),
-    ("RUNTIME_DIR", |settings, value| {
-        let path = Some(PathBuf::from(value)).filter(|path| path.is_absolute());
-        path.map(|path| settings.runtime_dir = path).ok_or("an absolute path")
-    }),
+    ("STORE", |settings, value| folder(value).map(|path| settings.engine.store = Some(path))),
+    ("RUNTIME_DIR", |settings, value| folder(value).map(|path| settings.runtime_dir = path)),
     ("LAUNCHER", |settings, value| {
         value.parse().map(|pid| settings.launcher = Some(pid)).or(Err("a process id"))
     }),
@@ -122,9 +120,15 @@ const VARIABLES: &[(&str, Reader)] = &[
         Ok(())
     }),
     ("DISABLE", |settings, value| units::switch(value).map(|on| settings.disable = on)),
-    // The command reads this one.
+    // The command reads these.
     ("LIB", |_, _| Ok(())),
+    ("CRIU", |_, _| Ok(())),
 ];
+
+/// The processes of one server need not have the same working folder.
+fn folder(value: &str) -> Result<PathBuf, &'static str> {
+    Some(PathBuf::from(value)).filter(|path| path.is_absolute()).ok_or("an absolute path")
+}
 
 /// The settings, as the environment had them when the library was loaded.
 pub fn get() -> &'static Settings {
@@ -198,6 +202,7 @@ mod tests {
             ("COMPRESS", "0"),
             ("DIRECT", "Yes"),
             ("VERIFY", "true"),
+            ("STORE", "\"/var/My images\"\r"),
             ("REMAP", "no"),
             ("IGNORE_RDMA", "1"),
             ("CHECK_ROOM", "Off"),
@@ -217,6 +222,7 @@ mod tests {
                 compress: false,
                 direct: Some(true),
                 verify: true,
+                store: Some("/var/My images".into()),
             },
             remap: false,
             suspend_signal: Some(Signal(libc::SIGRTMIN() + 1)),
@@ -234,7 +240,7 @@ mod tests {
 
     #[test]
     fn a_bad_value_gets_one_line_and_the_default() {
-        for (name, _) in VARIABLES.iter().filter(|(name, _)| *name != "LIB") {
+        for (name, _) in VARIABLES.iter().filter(|(name, _)| !["LIB", "CRIU"].contains(name)) {
             for value in ["two\nlines", "-1", "99999999999999999999999"] {
                 let (settings, complaints) = read_all(&[(name, value)]);
                 assert_eq!(Settings { signals_at_load: false, ..settings }, Settings::default());

@@ -172,14 +172,7 @@ pub fn next_event() -> Event {
             number if Some(Signal(number.cast_signed())) == settings.resume_signal => {
                 return Event::Command(Request::RESUME);
             }
-            _ => {
-                return Event::Command(Request::Suspend {
-                    keep_context: settings.keep_context,
-                    timeout_ms: None,
-                    ignore_rdma: false,
-                    force: false,
-                });
-            }
+            _ => return Event::Command(Request::suspend(settings.keep_context, None)),
         }
     }
 }

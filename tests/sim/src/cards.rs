@@ -82,6 +82,10 @@ nvml! {
 
     fn nvmlShutdown() { Some(()) }
 
+    fn nvmlSystemGetDriverVersion(text: Host, len: i32) {
+        text.write_text(len, "580.0").ok()
+    }
+
     fn nvmlDeviceGetCount_v2(count: Option<&mut u32>) {
         count.map(|count| *count = CARDS as u32)
     }

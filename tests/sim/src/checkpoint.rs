@@ -1,30 +1,23 @@
 //! The checkpoint API. As in the real driver, a thread in the target does the work.
 
 use crate::{
-    Host, Out, cards, code, context, ensure, put,
+    Host, Out, cards, code, context, ensure, pipes, put,
     world::{DEVICES, world},
 };
-use gpuckpt_cuda::{Code, CuResult, Device, GpuPair, ProcessState, RestoreArgs, Uuid};
+use gpuckpt_cuda::{Code, CuResult, Device, GpuPair, ProcessState, RestoreArgs};
 use memmap2::{MmapMut, MmapOptions};
 use parking_lot::{Condvar, Mutex};
 use std::{
-    io::{self, Read, Write},
-    os::{
-        linux::net::SocketAddrExt,
-        unix::net::{SocketAddr, UnixListener, UnixStream},
-    },
-    path::Path,
+    ffi::c_char,
     sync::{
         Once,
-        atomic::{AtomicI32, AtomicU32, Ordering::SeqCst},
+        atomic::{AtomicU32, Ordering::SeqCst},
     },
-    thread,
 };
 
 /// The process that called `cuInit`. A forked child cannot use CUDA.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 static STATE: Mutex<ProcessState> = Mutex::new(ProcessState::RUNNING);
-static THREAD: AtomicI32 = AtomicI32::new(0);
 static IMAGE: Mutex<Option<MmapMut>> = Mutex::new(None);
 static CHANGED: Condvar = Condvar::new();
 
@@ -38,7 +31,7 @@ const UNLOCK: u8 = 4;
 
 /// Fails a call before `cuInit`, and holds it while the process is locked.
 pub fn admit(name: &str) -> CuResult {
-    if ["cuCheckpoint", "cuDriverGetVersion", "cuGetProcAddress"]
+    if ["cuCheckpoint", "cuDriverGetVersion", "cuGetErrorString", "cuGetProcAddress"]
         .iter()
         .any(|start| name.starts_with(start))
     {
@@ -54,31 +47,20 @@ pub fn is_checkpointed() -> bool {
     *STATE.lock() == ProcessState::CHECKPOINTED
 }
 
-fn address(pid: u32) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("simcuda/{pid}"))
-}
-
 pub fn start() {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| {
         OWNER.store(std::process::id(), SeqCst);
-        let listener = UnixListener::bind_addr(&address(std::process::id()).unwrap()).unwrap();
-        let serve = move || listener.incoming().for_each(|stream| drop(stream.and_then(answer)));
-        thread::Builder::new().name("sim-checkpoint".into()).spawn(serve).unwrap();
+        pipes::serve(answer);
     });
 }
 
-fn answer(mut stream: UnixStream) -> io::Result<()> {
-    THREAD.store(rustix::thread::gettid().as_raw_nonzero().get(), SeqCst);
-    let mut head = [0; 2];
-    stream.read_exact(&mut head)?;
-    let mut pairs = vec![[Uuid::default(); 2]; head[1].into()];
-    pairs.as_flattened_mut().iter_mut().try_for_each(|uuid| stream.read_exact(&mut uuid.0))?;
-    let error = act(head[0], &pairs).err().map_or(0, |code| code.0.get());
-    if matches!(head[0], CHECKPOINT | RESTORE) {
+fn answer(action: u8, pairs: &[GpuPair]) -> [u32; 2] {
+    let error = act(action, pairs).err().map_or(0, |code| code.0.get());
+    if matches!(action, CHECKPOINT | RESTORE) {
         cards::publish();
     }
-    stream.write_all([error, STATE.lock().0].map(u32::to_le_bytes).as_flattened())
+    [error, STATE.lock().0]
 }
 
 fn act(action: u8, pairs: &[GpuPair]) -> CuResult {
@@ -130,14 +112,7 @@ fn ask(pid: u32, action: u8) -> Result<ProcessState, Code> {
 }
 
 fn ask_with(pid: u32, action: u8, pairs: &[GpuPair]) -> Result<ProcessState, Code> {
-    ensure(Path::new(&format!("/proc/{pid}")).exists(), Code::OPERATING_SYSTEM)?;
-    let exchange = || {
-        let (mut stream, mut reply) = (UnixStream::connect_addr(&address(pid)?)?, [[0; 4]; 2]);
-        stream.write_all(&[action, pairs.len() as u8])?;
-        pairs.as_flattened().iter().try_for_each(|uuid| stream.write_all(&uuid.0))?;
-        stream.read_exact(reply.as_flattened_mut()).map(|()| reply.map(u32::from_le_bytes))
-    };
-    match exchange().or(Err(Code::NOT_INITIALIZED))? {
+    match pipes::find(pid)?.ask(action, pairs).or(Err(Code::NOT_INITIALIZED))? {
         [0, state] => Ok(ProcessState(state)),
         [error, _] => Err(code(error)),
     }
@@ -148,10 +123,16 @@ api! {
         put(state, ask(pid, GET_STATE)?)
     }
 
-    /// It answers only for the calling process.
     fn cuCheckpointProcessGetRestoreThreadId(pid: u32, thread: Out<i32>) {
-        ensure(pid == std::process::id(), Code::NOT_SUPPORTED)?;
-        ask(pid, GET_STATE).and_then(|_| put(thread, THREAD.load(SeqCst)))
+        put(thread, pipes::find(pid)?.thread)
+    }
+
+    fn cuGetErrorString(code: Code, text: Out<*const c_char>) {
+        put(text, match code {
+            Code::ILLEGAL_STATE => c"the operation cannot be performed in the present state",
+            Code::NOT_INITIALIZED => c"initialization error",
+            _ => return Err(Code::INVALID_VALUE),
+        }.as_ptr())
     }
 
     fn cuCheckpointProcessLock(pid: u32, _args: usize) {

@@ -32,6 +32,7 @@ mod faults;
 mod kernel;
 mod lookup;
 mod memory;
+mod pipes;
 mod pointer;
 mod pool;
 mod queue;

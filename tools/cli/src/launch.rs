@@ -1,6 +1,7 @@
 //! `gpuckpt run`: becomes the program, with the library preloaded.
 
 use gpuckpt_control::{NO_DRIVER, units};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
 use std::{
     env,
     ffi::{OsStr, OsString},
@@ -12,7 +13,7 @@ use std::{
 const SHIM: &str = "libgpuckpt.so";
 
 /// Returns only if the program could not be started, with the reason.
-pub fn exec(words: &[OsString]) -> String {
+pub fn exec(words: &[OsString], no_io_uring: bool) -> String {
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]);
     if let Err(reason) = find_library().and_then(|library| preload(&mut command, &library)) {
@@ -29,7 +30,24 @@ pub fn exec(words: &[OsString]) -> String {
     if !has_driver() {
         eprintln!("gpuckpt: {NO_DRIVER}");
     }
+    if let Some(Err(error)) = no_io_uring.then(refuse_io_uring) {
+        return format!(
+            "cannot turn io_uring off: {error}; set the sysctl kernel.io_uring_disabled=2"
+        );
+    }
     format!("cannot run {:?}: {}", words[0], command.exec())
+}
+
+/// Makes the kernel look like one without io_uring, for which programs have a way round.
+fn refuse_io_uring() -> Result<(), seccompiler::Error> {
+    let (calls, missing) = ([(libc::SYS_io_uring_setup, Vec::new())], libc::ENOSYS.cast_unsigned());
+    let filter = SeccompFilter::new(
+        calls.into(),
+        SeccompAction::Allow,
+        SeccompAction::Errno(missing),
+        TargetArch::x86_64,
+    )?;
+    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
 }
 
 /// Whether the loader finds the driver from here.

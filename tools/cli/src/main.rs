@@ -1,15 +1,18 @@
 //! The `gpuckpt` command.
 
 mod arguments;
+mod images;
 mod launch;
 mod nvml;
 mod progress;
 mod render;
+mod snapshots;
 
-use arguments::{Arguments, Command, Targets};
+use arguments::{Arguments, Command, Image, Targets};
 use clap::Parser;
 use gpuckpt_control::{Absence, Client, ClientError, Failure, NO_DRIVER, Request, Status, units};
 use gpuckpt_group::Choice;
+use gpuckpt_snapshot::Tender;
 use serde_json::{Value, json};
 use std::{
     io::Write,
@@ -27,13 +30,18 @@ struct Output {
 }
 
 fn main() -> ExitCode {
+    if let Some(done) = gpuckpt_snapshot::as_action_script() {
+        let done = done.inspect_err(|error| eprintln!("cannot finish the snapshot: {error}"));
+        return ExitCode::from(u8::from(done.is_err()));
+    }
     let Arguments { json, command } = Arguments::parse();
     // A reader that has gone away, such as `head`, is no failure.
     let print = |text: &dyn std::fmt::Display| drop(writeln!(std::io::stdout(), "{text}"));
-    match execute(command) {
+    let mut attached = None;
+    match execute(command, &mut attached) {
         Ok(output) => {
             print(if json { &output.json } else { &output.text });
-            ExitCode::SUCCESS
+            attached.map_or(0, Tender::tend).into()
         }
         Err(failure) => {
             eprintln!("gpuckpt: {}", units::plain(&failure.to_string()));
@@ -45,21 +53,24 @@ fn main() -> ExitCode {
     }
 }
 
-fn execute(command: Command) -> Result<Output, Failure> {
+/// `attached` gets a child that the command is to stay with.
+fn execute(command: Command, attached: &mut Option<Tender>) -> Result<Output, Failure> {
     match command {
-        Command::Run { command } => Err(Failure::refusal(launch::exec(&command))),
-        Command::Suspend { targets, keep_context, timeout, ignore_rdma, force } => {
+        Command::Run { command, no_io_uring } => {
+            Err(Failure::refusal(launch::exec(&command, no_io_uring)))
+        }
+        Command::Suspend { targets, to, keep_context, timeout, ignore_rdma, force } => {
             let timeout_ms = milliseconds(timeout);
             change(
                 &targets,
-                &Request::Suspend { keep_context, timeout_ms, ignore_rdma, force },
+                &Request::Suspend { keep_context, timeout_ms, ignore_rdma, force, to },
                 None,
             )
         }
-        Command::Resume { targets, wait, device_map, timeout, force } => {
+        Command::Resume { targets, from, wait, device_map, timeout, force } => {
             let device_map = device_map.into_iter().flat_map(|pairs| pairs.0).collect();
             let timeout_ms = milliseconds(timeout);
-            change(&targets, &Request::Resume { timeout_ms, force, device_map }, wait)
+            change(&targets, &Request::Resume { timeout_ms, force, device_map, from }, wait)
         }
         Command::Status { targets } => {
             let statuses = choose(&targets)?;
@@ -75,6 +86,17 @@ fn execute(command: Command) -> Result<Output, Failure> {
             Ok(Output { text: render::inspection(&inspection, usage), json })
         }
         Command::List => list(),
+        Command::Snapshot { pid, to, leave_running } => snapshots::take(pid, to, leave_running),
+        Command::Restore(arguments) => {
+            let attach = arguments.attach;
+            let (output, parent) = snapshots::restore(arguments)?;
+            *attached = attach.then(|| Tender::new(parent));
+            Ok(output)
+        }
+        Command::Push { folder, url } => snapshots::push(folder, &url),
+        Command::Image(Image::Info { path }) => images::describe(&path, false),
+        Command::Image(Image::Verify { path }) => images::describe(&path, true),
+        Command::Parent => std::process::exit(gpuckpt_snapshot::be_parent().into()),
     }
 }
 
@@ -93,23 +115,40 @@ fn one_or_all(targets: &Targets, statuses: &[Status]) -> Value {
 }
 
 /// Carries out `request`. For as long as `wait`, it tries again while there is no room.
-fn change(targets: &Targets, request: &Request, wait: Option<Duration>) -> Result<Output, Failure> {
-    let before = choose(targets)?;
-    let pids: Vec<_> = before.iter().map(|status| status.pid).collect();
+fn carry_out(
+    request: &Request,
+    pids: &[u32],
+    wait: Option<Duration>,
+) -> Result<Vec<Status>, Failure> {
     let deadline = Instant::now() + wait.unwrap_or_default();
     let may_pass = |failure: &Failure| {
         !failure.harmed
             && failure.cuda_error == Some(Failure::OUT_OF_MEMORY)
             && Instant::now() < deadline
     };
-    let after = progress::show(&pids, || {
+    let after = progress::show(pids, || {
         loop {
-            match gpuckpt_group::carry_out(request, &pids, None, nvml::survey) {
+            match gpuckpt_group::carry_out(request, pids, None, nvml::survey) {
                 Err(failure) if may_pass(&failure) => std::thread::sleep(RETRY),
                 result => break result,
             }
         }
     })?;
+    let in_memory =
+        after.iter().find(|status| status.image_bytes > 0 && status.image_files.is_empty());
+    match (request, in_memory) {
+        (Request::Suspend { to: Some(_), .. }, Some(status)) => Err(Failure::refusal(
+            "it is suspended to host memory, since its libgpuckpt.so cannot write files; \
+             restart it with this release's",
+        )
+        .of(status.pid)),
+        _ => Ok(after),
+    }
+}
+
+fn change(targets: &Targets, request: &Request, wait: Option<Duration>) -> Result<Output, Failure> {
+    let before = choose(targets)?;
+    let after = carry_out(request, &Vec::from_iter(before.iter().map(|status| status.pid)), wait)?;
     let lines: Vec<_> =
         before.iter().zip(&after).map(|(before, after)| render::change(before, after)).collect();
     Ok(Output { text: lines.join("\n"), json: one_or_all(targets, &after) })

@@ -1,7 +1,8 @@
 //! Asks NVML for the room on the GPUs, and for a process's total, which has memory that no hook sees.
 
-use gpuckpt_control::{Inspection, State};
+use gpuckpt_control::{Failure, Inspection, State};
 use gpuckpt_group::Gpu;
+use gpuckpt_snapshot::Machine;
 use nvml_wrapper::{Device, Nvml, enums::device::UsedGpuMemory, error::NvmlError};
 
 fn open() -> Result<Nvml, NvmlError> {
@@ -21,10 +22,25 @@ pub fn survey(uuids: &[String]) -> Result<Vec<Gpu>, String> {
         }
         _ => uuids.iter().map(|uuid| describe(nvml.device_by_uuid(&**uuid))).collect(),
     });
-    gpus.map_err(|error| match error {
+    gpus.map_err(explain)
+}
+
+/// This machine's driver and GPUs.
+pub fn machine() -> Result<Machine, Failure> {
+    // While one handle is open, the next costs nothing.
+    let described = open().map_err(explain).and_then(|nvml| {
+        Ok(Machine { driver: nvml.sys_driver_version().map_err(explain)?, gpus: survey(&[])? })
+    });
+    described.map_err(|why| {
+        Failure::refusal(format!("a snapshot is tied to its driver and GPUs, but {why}"))
+    })
+}
+
+fn explain(error: NvmlError) -> String {
+    match error {
         NvmlError::LibloadingError(_) => "NVML (libnvidia-ml.so.1) was not found".into(),
         error => format!("NVML failed: {error}"),
-    })
+    }
 }
 
 /// A process's memory on all GPUs.

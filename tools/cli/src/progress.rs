@@ -11,11 +11,26 @@ use std::{
 const TEMPLATE: &str = "{msg:18} {wide_bar} {binary_bytes}/{binary_total_bytes}";
 const TICK: Duration = Duration::from_millis(100);
 
-/// Runs `work`, and shows how far the processes `pids` have come.
-pub fn show<T>(pids: &[u32], work: impl FnOnce() -> T) -> T {
+fn new_bar() -> ProgressBar {
     let style =
         ProgressStyle::with_template(TEMPLATE).unwrap_or_else(|_| ProgressStyle::default_bar());
-    let bar = &ProgressBar::new(0).with_style(style);
+    ProgressBar::new(0).with_style(style)
+}
+
+/// Runs `work`, which says how many bytes it has done and how many there are.
+pub fn show_bytes<T>(label: &'static str, work: impl FnOnce(gpuckpt_objects::Progress) -> T) -> T {
+    let bar = new_bar().with_message(label);
+    let result = work(&|done, all| {
+        bar.set_length(all);
+        bar.set_position(done);
+    });
+    bar.finish_and_clear();
+    result
+}
+
+/// Runs `work`, and shows how far the processes `pids` have come.
+pub fn show<T>(pids: &[u32], work: impl FnOnce() -> T) -> T {
+    let bar = &new_bar();
     let (working, ended) = mpsc::channel::<()>();
     thread::scope(|scope| {
         scope.spawn(move || {

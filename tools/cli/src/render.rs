@@ -31,12 +31,18 @@ pub fn status(status: &Status) -> String {
         ("cuda-checkpoint", if status.stock_safe { "safe" } else { "not safe now" }.into()),
         ("cycles", status.cycles.to_string()),
     ];
+    rows.extend(status.image_files.iter().map(|file| ("image file", plain(file))));
     for (label, last) in
         [("last suspend", &status.last_suspend), ("last resume", &status.last_resume)]
     {
         rows.extend(last.iter().flat_map(|last| [(label, phases(last)), ("", traffic(last))]));
     }
     rows.extend(status.last_error.as_deref().map(|error| ("last error", plain(error))));
+    table(&rows)
+}
+
+/// Labels, and their values beside them.
+pub fn table(rows: &[(&str, String)]) -> String {
     rows.iter().map(|(label, value)| format!("{label:20}{value}")).collect::<Vec<_>>().join("\n")
 }
 

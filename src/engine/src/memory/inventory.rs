@@ -188,7 +188,7 @@ impl Memory {
     /// Asks the driver what it holds for graphs. The caller must be inside the gate.
     pub fn graph_memory(&self) -> Vec<LeftToDriver> {
         // An outside caller may have locked the process, and then the questions would wait.
-        if self.driver.process_state().is_ok_and(|state| state != ProcessState::RUNNING) {
+        if self.driver.own_process().state().is_ok_and(|state| state != ProcessState::RUNNING) {
             return Vec::new();
         }
         let held = |device| {

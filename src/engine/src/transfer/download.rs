@@ -5,6 +5,7 @@ use crate::{
     Cause, Traffic,
     buffers::{Buffers, parts},
     plan::{self, Chunk},
+    store::ImageFile,
     surveyor::Surveyor,
 };
 use gpuckpt_codec::{Finding, MIN_TILE};
@@ -32,6 +33,8 @@ impl Transfer {
     ) -> Result<Traffic, Cause> {
         let earlier = std::mem::take(&mut buffers.restored);
         buffers.resident = false;
+        let store = self.config.store.as_ref();
+        self.file = store.map(|folder| ImageFile::new(folder, self.device)).transpose()?;
         let traffic = self.driver.in_context(self.context, || {
             let staging = self.classify(buffers, &earlier);
             let traffic = self.send(buffers, staging.as_ref(), copied)?;
@@ -47,6 +50,9 @@ impl Transfer {
         let kernels = self.surveyor.take_if(|_| !self.config.verify).map(|done| done.kernels);
         self.decoder = kernels.filter(|_| self.index.tiles.iter().any(is_coded));
         buffers.resident = true;
+        if self.file.is_some() {
+            buffers.empty()?;
+        }
         Ok(traffic)
     }
 
@@ -75,7 +81,7 @@ impl Transfer {
                 _ => Form::Raw,
             };
         }
-        if config.skip {
+        if config.skip && self.file.is_none() {
             buffers.keep_unchanged(earlier, &mut self.index);
         }
         let tiles = self.index.tiles.iter_mut();
@@ -116,12 +122,19 @@ impl Transfer {
         let chunk_size = self.config.chunk_size;
         let lanes_for = |chunks: &[Chunk]| self.max_streams.min(chunks.len());
         let ring_lanes = lanes_for(&plan::chunks(&self.index, chunk_size, |_| true));
-        buffers.resize(self.index.image_bytes(), ring_lanes * SLOTS_PER_LANE * chunk_size)?;
+        let writer = self
+            .file
+            .as_ref()
+            .map(|file| file.create(&self.index).map(|open| (file, open)))
+            .transpose()?;
+        let in_memory = if writer.is_some() { 0 } else { self.index.image_bytes() };
+        buffers.resize(in_memory, ring_lanes * SLOTS_PER_LANE * chunk_size)?;
 
         let chunks = plan::chunks(&self.index, chunk_size, is_sent);
         let traffic = self.traffic(is_sent, lanes_for(&chunks).min(ring_lanes));
         copied.fetch_add(traffic.skipped(), Relaxed);
-        let parts = parts(&mut buffers.image, chunks.iter().map(|chunk| chunk.range.clone()));
+        let place = |chunk: &Chunk| if writer.is_some() { 0..0 } else { chunk.range.clone() };
+        let parts = parts(&mut buffers.image, chunks.iter().map(place));
         let queue = Mutex::new(chunks.iter().zip(parts));
         let copy = |number, lane: &mut Lane| {
             let staging = staging.map_or(0, |staging| staging.at(number * chunk_size));
@@ -130,7 +143,13 @@ impl Transfer {
                 (0..SLOTS_PER_LANE).map(|_| None).collect();
             loop {
                 if let Some((chunk, part)) = owed.pop_front().flatten() {
-                    copy_uncached(part, &lane.slot()?[..part.len()]);
+                    let bytes = &lane.slot()?[..chunk.range.len()];
+                    match &writer {
+                        Some((file, open)) => {
+                            open.write(chunk.range.start, bytes).map_err(file.cannot_write())?
+                        }
+                        None => copy_uncached(part, bytes),
+                    }
                     copied.fetch_add(chunk.raw_bytes(), Relaxed);
                 }
                 let next = queue.lock().next();
@@ -148,6 +167,7 @@ impl Transfer {
             }
         };
         self.run(&mut buffers.ring, buffers.node, traffic.streams, || Ok(()), copy)?;
+        writer.map_or(Ok(()), |(file, open)| open.finish().map_err(file.cannot_write()))?;
         Ok(traffic)
     }
 }

@@ -2,11 +2,15 @@
 
 mod download;
 mod frontier;
+mod relocate;
 mod upload;
 
-use crate::{Cause, Config, Traffic, placement, plan, surveyor::Surveyor, workers::side_by_side};
+use crate::{
+    Cause, Config, Traffic, placement, plan, store::ImageFile, surveyor::Surveyor,
+    workers::side_by_side,
+};
 use gpuckpt_codec::{Compiled, Kernels};
-use gpuckpt_cuda::{Context, Driver, Lane, Ring, Span, Stream, insist};
+use gpuckpt_cuda::{Context, Device, Driver, Lane, Ring, Span, Stream, insist};
 use gpuckpt_image::{Form, Index, Tile};
 
 /// One device's copy, out and back in.
@@ -14,12 +18,15 @@ pub(crate) struct Transfer {
     driver: &'static Driver,
     /// One in which the memory is visible.
     context: Context,
+    device: Device,
     config: Config,
     /// The most that it may use.
     max_streams: usize,
     /// `None` if this GPU cannot run the kernels.
     code: Option<Compiled>,
     index: Index,
+    /// `None` if the image is in host memory.
+    file: Option<ImageFile>,
     /// What the resume needs of these two is held from the suspend on, so that it cannot fail to
     /// get it: the first to verify, or else the second to decode.
     surveyor: Option<Surveyor>,
@@ -30,14 +37,25 @@ impl Transfer {
     /// Plans the copy of `ranges`, which are in address order and visible in `context`.
     pub fn new(
         driver: &'static Driver,
-        context: Context,
+        (context, device): (Context, Device),
         ranges: &[Span],
         config: &Config,
         max_streams: usize,
         code: Option<Compiled>,
     ) -> Self {
         let (index, config) = (plan::tiles(ranges, config.chunk_size), config.clone());
-        Self { driver, context, config, max_streams, code, index, surveyor: None, decoder: None }
+        Self {
+            driver,
+            context,
+            device,
+            config,
+            max_streams,
+            code,
+            index,
+            file: None,
+            surveyor: None,
+            decoder: None,
+        }
     }
 
     pub fn bytes(&self) -> u64 {

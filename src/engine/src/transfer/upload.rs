@@ -35,9 +35,12 @@ impl Transfer {
             copied.fetch_add(traffic.filled, Relaxed);
             Ok(())
         };
-        let is_direct = self.config.direct.unwrap_or_else(|| {
-            traffic.sent >= 2 * SPAN as u64 && placement::has_too_few_cores_for_the_ring()
-        });
+        let reader =
+            self.file.as_ref().map(|file| file.open().map(|open| (file, open))).transpose()?;
+        let is_direct = reader.is_none()
+            && self.config.direct.unwrap_or_else(|| {
+                traffic.sent >= 2 * SPAN as u64 && placement::has_too_few_cores_for_the_ring()
+            });
         let Buffers { image, pins, ring, node, .. } = buffers;
         let mut rest = &chunks[..];
         self.on_the_gpu(|| {
@@ -52,8 +55,13 @@ impl Transfer {
             let copy = |_, lane: &mut Lane| {
                 let mut stager = Stager::default();
                 for chunk in std::iter::from_fn(|| queue.lock().next()) {
-                    stager
-                        .copy(&mut lane.slot()?[..chunk.range.len()], &image[chunk.range.clone()]);
+                    let slot = &mut lane.slot()?[..chunk.range.len()];
+                    match &reader {
+                        Some((file, open)) => {
+                            open.read(chunk.range.start, slot).map_err(file.cannot_read())?
+                        }
+                        None => stager.copy(slot, &image[chunk.range.clone()]),
+                    }
                     if !frontier.wait_for(chunk.end()) {
                         break; // The mapping job returns its failure.
                     }
@@ -82,7 +90,9 @@ impl Transfer {
         if self.surveyor.is_some() {
             traffic.verified = traffic.raw;
         }
-        buffers.restored = self.index.clone();
+        if reader.is_none() {
+            buffers.restored = self.index.clone();
+        }
         Ok(traffic)
     }
 

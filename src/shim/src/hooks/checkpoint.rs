@@ -17,7 +17,7 @@ hooks! {
     fn lock["cuCheckpointProcessLock"](call; pid: i32, args: Ptr<CheckpointArgs>) {
         // Zero means no timeout.
         let timeout = args.get().ok().map(|args| args.0[0]).filter(|&ms| ms != 0).unwrap_or(u32::MAX);
-        act(&call, pid, Request::Lock { timeout_ms: Some(timeout.into()) })
+        act(&call, pid, Request::Lock { timeout_ms: Some(timeout.into()), hand_over: false })
     }
 
     fn checkpoint["cuCheckpointProcessCheckpoint"](call; pid: i32, args: Ptr<CheckpointArgs>) {

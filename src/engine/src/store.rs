@@ -1,0 +1,70 @@
+//! Where a device's image is on the disk.
+
+use crate::Cause;
+use gpuckpt_cuda::Device;
+use gpuckpt_image::{Defect, EXTENSION, Index, Origin, Reader, Writer};
+use rustix::rand::{GetRandomFlags, getrandom};
+use std::{
+    fs,
+    hash::{DefaultHasher, Hash, Hasher},
+    io,
+    path::{Path, PathBuf},
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+/// An image file of this process.
+#[derive(Clone)]
+pub(crate) struct ImageFile {
+    pub path: PathBuf,
+    origin: Origin,
+}
+
+impl ImageFile {
+    /// Names a new file. It replaces this process's earlier one in that folder, and no other's.
+    pub fn new(folder: &Path, device: Device) -> Result<Self, Cause> {
+        let (pid, mut id) = (std::process::id(), [0; 16]);
+        getrandom(&mut id, GetRandomFlags::empty())
+            .map_err(|errno| Cause::Host { what: "random bytes".into(), source: errno.into() })?;
+        let created = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        let life = life().unwrap_or(u64::from_le_bytes(id.as_chunks().0[0]));
+        let path = folder.join(format!("{pid}-{life:016x}-gpu{}.{EXTENSION}", device.0));
+        Ok(Self { path, origin: Origin { id, created, pid, device: device.0 } })
+    }
+
+    /// The same file, after its folder has been moved.
+    pub fn moved_to(&self, folder: &Path) -> Self {
+        Self { path: folder.join(self.path.file_name().unwrap_or_default()), origin: self.origin }
+    }
+
+    pub fn create(&self, index: &Index) -> Result<Writer, Cause> {
+        Writer::create(&self.path, self.origin, index).map_err(self.cannot_write())
+    }
+
+    /// Fails unless it is the very file that was written.
+    pub fn open(&self) -> Result<Reader, Cause> {
+        let reader = Reader::open(&self.path).and_then(|reader| match reader.contents.origin {
+            origin if origin == self.origin => Ok(reader),
+            origin => Err(Defect::Foreign(origin.pid)),
+        });
+        reader.map_err(self.cannot_read())
+    }
+
+    pub fn cannot_write(&self) -> impl Fn(io::Error) -> Cause {
+        |source| Cause::Write { path: self.path.clone(), source }
+    }
+
+    pub fn cannot_read(&self) -> impl Fn(Defect) -> Cause {
+        |source| Cause::Read { path: self.path.clone(), source }
+    }
+}
+
+/// Tells this process from one with the same pid: in another container, at another time, or
+/// restored from the same snapshot.
+fn life() -> Option<u64> {
+    let stat = fs::read_to_string("/proc/self/stat").ok()?;
+    let started = stat.rsplit_once(')')?.1.split_whitespace().nth(19)?;
+    let boot = fs::read("/proc/sys/kernel/random/boot_id").ok()?;
+    let mut hasher = DefaultHasher::new();
+    (started, boot, fs::read_link("/proc/self/ns/pid").ok()?).hash(&mut hasher);
+    Some(hasher.finish())
+}

@@ -1,0 +1,57 @@
+//! Moves the image of a suspended process, which needs no GPU.
+
+use super::Transfer;
+use crate::{Cause, buffers::Buffers, store::ImageFile, workers::side_by_side};
+use parking_lot::Mutex;
+use std::path::Path;
+
+impl Transfer {
+    /// The file that holds the image, if one does.
+    pub fn file(&self) -> Option<&Path> {
+        self.file.as_ref().map(|file| &*file.path)
+    }
+
+    /// Fails unless the file is there with a whole index. It may have been moved to `folder`.
+    pub fn find_file(&mut self, folder: Option<&Path>) -> Result<(), Cause> {
+        let Some(file) = &mut self.file else { return Ok(()) };
+        let found = folder.map_or_else(|| file.clone(), |folder| file.moved_to(folder));
+        found.open().map(|_| *file = found)
+    }
+
+    /// Writes the image to a file in `folder`, from host memory or from another file.
+    pub fn write_to(&mut self, folder: &Path, buffers: &mut Buffers) -> Result<(), Cause> {
+        if self.file().and_then(Path::parent) == Some(folder) {
+            return self.find_file(None);
+        }
+        let (mut index, size) = (self.index.clone(), self.index.tile_size);
+        index.tiles.iter_mut().for_each(|tile| tile.kept = false);
+        index.lay_out();
+        let source =
+            self.file.as_ref().map(|file| file.open().map(|open| (file, open))).transpose()?;
+        let file = ImageFile::new(folder, self.device)?;
+        let writer = file.create(&index)?;
+        let queue = Mutex::new(self.index.stored().zip(index.stored()));
+        let Buffers { image, ring, .. } = buffers;
+        side_by_side(ring.chunks_exact_mut(size).take(self.max_streams).collect(), |slot| {
+            for (old, new) in std::iter::from_fn(|| queue.lock().next()) {
+                let range = old.range(size);
+                let bytes = match &source {
+                    Some((file, reader)) => {
+                        let slot = &mut slot[..range.len()];
+                        reader
+                            .read(range.start, slot)
+                            .map_err(file.cannot_read())
+                            .map(|()| &*slot)?
+                    }
+                    None => &image[range],
+                };
+                writer.write(new.offset, bytes).map_err(file.cannot_write())?;
+            }
+            Ok::<_, Cause>(())
+        })?;
+        writer.finish().map_err(file.cannot_write())?;
+        drop((queue, source));
+        (self.index, self.file) = (index, Some(file));
+        buffers.empty()
+    }
+}

@@ -1,0 +1,109 @@
+//! Runs CRIU, and passes its reasons on.
+
+use crate::{Folder, Manifest, cannot};
+use gpuckpt_control::{Failure, units};
+use serde::{Deserialize, Serialize};
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+const OLDEST: u32 = 4;
+/// Debian puts it where only root's `PATH` looks.
+const PROGRAMS: [&str; 3] = ["criu", "/usr/sbin/criu", "/usr/local/sbin/criu"];
+const LOG: &str = "criu.log";
+/// What it says in most failures, or without any.
+const NOISE: [&str; 5] = [
+    "Dumping FAILED",
+    "Restoring FAILED",
+    "RLIMIT_NOFILE for self",
+    "Unable to detach",
+    "Pre-dumping",
+];
+const MAX_REASONS: usize = 4;
+
+/// A CRIU that is new enough.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Criu(PathBuf);
+
+impl Criu {
+    pub fn find() -> Result<Self, Failure> {
+        let chosen = env::var("GPUCKPT_CRIU").map(|path| units::unquote(&path).to_owned());
+        let programs = match chosen.as_deref() {
+            Ok(path) if !path.is_empty() => vec![path],
+            _ => PROGRAMS.to_vec(),
+        };
+        let ask = |program: &&str| {
+            let output = Command::new(program).arg("--version").env_remove("LD_PRELOAD").output();
+            Some((PathBuf::from(program), output.ok()?.stdout))
+        };
+        let advice = format!("install CRIU {OLDEST} or newer, or set GPUCKPT_CRIU to its path");
+        let Some((program, output)) = programs.iter().find_map(ask) else {
+            return Err(Failure::refusal(format!("cannot run {:?}; {advice}", programs[0])));
+        };
+        let text = String::from_utf8_lossy(&output);
+        let version = text.split_whitespace().nth(1).unwrap_or("unknown");
+        match version.split('.').next().and_then(|major| major.parse().ok()) {
+            Some(OLDEST..) => Ok(Self(program)),
+            _ => Err(Failure::refusal(format!("{program:?} has version {version}; {advice}"))),
+        }
+    }
+
+    /// `work` is an empty folder for its log.
+    pub fn command(
+        &self,
+        action: &str,
+        folder: &Folder,
+        manifest: &Manifest,
+        work: &Path,
+    ) -> Command {
+        let mut command = Command::new(&self.0);
+        let option = |name: &str, path: &Path| [OsString::from(name), path.into()];
+        command
+            .args([action, "--log-file", LOG, "--tcp-close", "--ext-unix-sk", "--file-locks"])
+            .args(option("--images-dir", &folder.criu()))
+            .args(option("--work-dir", work))
+            // It finds no plugin there. The GPUs are our part.
+            .args(option("--libdir", work))
+            .args(manifest.shell_job.then_some("--shell-job"))
+            .env_remove("LD_PRELOAD")
+            .stdin(Stdio::null());
+        command
+    }
+
+    /// Runs a [`Self::command`]. A failure has the errors in its log, and those on any piped stderr.
+    pub fn run(&self, command: &mut Command, work: &Path) -> Result<(), Failure> {
+        let output = command.spawn().and_then(|child| child.wait_with_output());
+        let output = output.map_err(cannot("run", &self.0))?;
+        if output.status.success() {
+            return Ok(());
+        }
+        let [log, stderr] = [fs::read(work.join(LOG)).unwrap_or_default(), output.stderr]
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        let reasons = reasons(&log, &stderr).unwrap_or_else(|| output.status.to_string());
+        Err(Failure::refusal(format!("CRIU failed: {reasons}")))
+    }
+}
+
+fn reasons(log: &str, stderr: &str) -> Option<String> {
+    let errors = log.lines().filter_map(|line| line.find("Error (").map(|start| &line[start..]));
+    let lines =
+        stderr.lines().filter(|line| !line.is_empty() && !line.contains("Warn  (")).chain(errors);
+    let lines = lines.filter(|line| !NOISE.iter().any(|noise| line.contains(noise)));
+    Some(Vec::from_iter(lines.take(MAX_REASONS)).join("; ")).filter(|text| !text.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_the_causes_are_taken_from_a_log() {
+        let log = "Warn  (criu/kerndat.c:1): old\n  42: Error (criu/sk-unix.c:2): unix: External\n\
+                   Error (criu/cr-dump.c:3): Dumping FAILED.\n";
+        let expected = "it needs root; Error (criu/sk-unix.c:2): unix: External";
+        assert_eq!(super::reasons(log, "it needs root\n").unwrap(), expected);
+        assert_eq!(super::reasons("", ""), None);
+    }
+}

@@ -1,0 +1,109 @@
+//! Whether a snapshot fits this machine, and which GPU stands for which.
+
+use gpuckpt_group::{Gpu, find_gpu};
+use serde::{Deserialize, Serialize};
+
+/// A machine's driver and GPUs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Machine {
+    /// The driver's version.
+    pub driver: String,
+    /// All of its GPUs.
+    pub gpus: Vec<Gpu>,
+}
+
+impl Machine {
+    /// Whether it has each of these GPUs.
+    pub(crate) fn has(&self, uuids: &[String]) -> bool {
+        uuids.iter().all(|uuid| self.gpus.iter().any(|gpu| gpu.uuid == *uuid))
+    }
+
+    /// The device map that takes the `used` GPUs of `old` to this machine, with the user's `wishes`.
+    pub(crate) fn map_from(
+        &self,
+        old: &Self,
+        used: &[String],
+        wishes: &[[String; 2]],
+    ) -> Result<Vec<[String; 2]>, String> {
+        if self.driver != old.driver {
+            return Err(format!(
+                "the snapshot was taken under driver {}, and this machine has {}; \
+                 install that driver, or take a new snapshot",
+                old.driver, self.driver
+            ));
+        }
+        if self.has(used) {
+            return Ok(wishes.to_vec());
+        }
+        let mut pairs = Vec::new();
+        for [from, to] in wishes {
+            pairs.push((find_gpu(from, &old.gpus)?, find_gpu(to, &self.gpus)?));
+        }
+        if let Some((from, to)) = pairs.iter().find(|(from, to)| from.name != to.name) {
+            return Err(format!(
+                "{from} and {to} are of different types; choose one like the first"
+            ));
+        }
+        let mut rest =
+            Vec::from_iter(old.gpus.iter().filter(|gpu| pairs.iter().all(|pair| pair.0 != *gpu)));
+        rest.sort_by_key(|gpu| !used.contains(&gpu.uuid));
+        for gpu in rest {
+            let is_free =
+                |place: &&Gpu| place.name == gpu.name && pairs.iter().all(|pair| pair.1 != *place);
+            match self.gpus.iter().filter(is_free).min_by_key(|place| place.index != gpu.index) {
+                Some(place) => pairs.push((gpu, place)),
+                None if used.contains(&gpu.uuid) => {
+                    let names = Vec::from_iter(self.gpus.iter().map(|gpu| &*gpu.name)).join(", ");
+                    return Err(format!(
+                        "the snapshot was taken on {gpu}, and this machine has no free one of that \
+                         type among [{names}]; restore it on such a GPU, or take a new snapshot"
+                    ));
+                }
+                None => {}
+            }
+        }
+        Ok(pairs.iter().map(|(from, to)| [from.uuid.clone(), to.uuid.clone()]).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A GPU for each letter. Capitals are of another type.
+    fn machine(letters: &str) -> Machine {
+        let gpu = |(index, id): (u32, char)| {
+            let name = if id.is_uppercase() { "small" } else { "large" }.into();
+            Gpu { index, uuid: id.into(), name, free: 0 }
+        };
+        Machine { driver: "1".into(), gpus: (0..).zip(letters.chars()).map(gpu).collect() }
+    }
+
+    fn map(old: &str, used: &str, new: &str, wishes: &[[&str; 2]]) -> Result<String, String> {
+        let (used, wishes) =
+            (used.chars().map(String::from), wishes.iter().map(|pair| pair.map(String::from)));
+        let pairs =
+            machine(new).map_from(&machine(old), &Vec::from_iter(used), &Vec::from_iter(wishes))?;
+        Ok(Vec::from_iter(pairs.iter().map(|pair| pair.concat())).join(" "))
+    }
+
+    #[test]
+    fn the_gpus_in_use_get_places_of_their_type_first() {
+        assert_eq!(map("ab", "b", "ab", &[]).unwrap(), "");
+        assert_eq!(map("ab", "b", "xy", &[]).unwrap(), "by ax");
+        assert_eq!(map("ab", "b", "Xy", &[]).unwrap(), "by");
+        assert_eq!(map("ab", "b", "x", &[]).unwrap(), "bx");
+        assert_eq!(map("ab", "a", "xyz", &[["0", "2"]]).unwrap(), "az by");
+    }
+
+    #[test]
+    fn too_few_gpus_or_those_of_another_type_are_refused() {
+        assert!(
+            map("a", "a", "X", &[])
+                .unwrap_err()
+                .contains("GPU 0 (large, a), and this machine has no")
+        );
+        assert!(map("ab", "ab", "x", &[]).unwrap_err().contains("GPU 1 (large, b)"));
+        assert!(map("a", "a", "xY", &[["0", "1"]]).unwrap_err().contains("different types"));
+    }
+}

@@ -1,0 +1,133 @@
+//! A snapshot's folder, and the file that describes it. That is written last, so a folder without it
+//! is no snapshot.
+
+use crate::{Machine, cannot, shared_files::SharedFile, stdio::Outlet};
+use gpuckpt_control::Failure;
+use serde::{Deserialize, Serialize};
+use std::{
+    fs::{self, File},
+    io::{self, Read, Write},
+    os::unix::fs::{OpenOptionsExt, lchown},
+    path::{Path, PathBuf},
+};
+
+/// The version that this release writes.
+pub(crate) const VERSION: u32 = 1;
+const MAX_BYTES: u64 = 16 << 20;
+
+/// What a restore needs to know. Each pid is the one that the process has for itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub(crate) version: u32,
+    /// Random, in hexadecimal.
+    pub id: String,
+    /// The root of the tree.
+    pub pid: u32,
+    /// Its command line.
+    pub command: String,
+    pub(crate) machine: Machine,
+    /// The UUIDs of the GPUs in use.
+    pub(crate) used_gpus: Vec<String>,
+    /// The processes that gpuckpt has suspended.
+    pub(crate) members: Vec<Member>,
+    /// The user and the group that must be able to read their images.
+    pub(crate) owner: (u32, u32),
+    /// The names of those images.
+    pub(crate) images: Vec<String>,
+    /// The processes that only NVML ties to the GPU, which the driver has checkpointed.
+    pub(crate) monitors: Vec<u32>,
+    /// The ids of all processes and threads, unless they have a pid namespace of their own.
+    pub(crate) ids: Vec<u32>,
+    /// Whether the root's session is its shell's.
+    pub(crate) shell_job: bool,
+    /// Whether one of its standard streams is a terminal.
+    pub(crate) terminal: bool,
+    pub(crate) outlets: Vec<Outlet>,
+    pub(crate) shared_files: Vec<SharedFile>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Member {
+    pub pid: u32,
+    /// The name that its control socket had.
+    pub socket: String,
+}
+
+/// A snapshot's folder, by its absolute path.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Folder(pub PathBuf);
+
+impl Folder {
+    /// The name of the manifest.
+    pub const MANIFEST: &str = "snapshot.json";
+
+    /// Where the GPU images are.
+    pub fn gpu(&self) -> PathBuf {
+        self.0.join("gpu")
+    }
+
+    pub(crate) fn criu(&self) -> PathBuf {
+        self.0.join("criu")
+    }
+
+    pub(crate) fn shm(&self) -> PathBuf {
+        self.0.join("shm")
+    }
+
+    pub(crate) fn manifest(&self) -> PathBuf {
+        self.0.join(Self::MANIFEST)
+    }
+
+    /// The manifest before CRIU has ended.
+    pub(crate) fn draft(&self) -> PathBuf {
+        self.0.join("snapshot.json.partial")
+    }
+
+    /// Its manifest.
+    pub fn read(&self) -> Result<Manifest, Failure> {
+        if !self.manifest().exists() && fs::read_dir(&self.0).is_ok() {
+            return Err(Failure::refusal(format!(
+                "{:?} has no {}, so it is not a finished snapshot; make one with `gpuckpt snapshot`",
+                self.0,
+                Self::MANIFEST
+            )));
+        }
+        Manifest::read(&self.manifest()).map_err(cannot("read", self.manifest()))
+    }
+
+    /// Lets the processes read and write their images, also after root has copied the folder.
+    pub(crate) fn hand_images_to(&self, manifest: &Manifest) {
+        let files = manifest.images.iter().map(|name| self.gpu().join(name));
+        for path in files.chain([self.gpu()]) {
+            // On a read-only folder they may well have that right already.
+            let _ = lchown(path, Some(manifest.owner.0), Some(manifest.owner.1));
+        }
+    }
+}
+
+impl Manifest {
+    pub(crate) fn read(path: &Path) -> io::Result<Self> {
+        let text = io::read_to_string(File::open(path)?.take(MAX_BYTES))?;
+        let value: serde_json::Value = serde_json::from_str(&text)?;
+        if let Some(version) = value["version"].as_u64().filter(|&found| found > VERSION.into()) {
+            return Err(io::Error::other(format!(
+                "it has version {version}, and this release reads up to {VERSION}; use a newer gpuckpt"
+            )));
+        }
+        let manifest: Self = serde_json::from_value(value)?;
+        let names = manifest.shared_files.iter().flat_map(|file| &file.names);
+        let is_path = |name: &&String| Path::new(name).file_name() != Some(name.as_ref());
+        let path = names.chain(&manifest.images).chain([&manifest.id]).find(is_path).cloned();
+        match path {
+            Some(name) => Err(io::Error::other(format!("{name:?} is not the name of a file"))),
+            None => Ok(manifest),
+        }
+    }
+
+    pub(crate) fn write(&self, path: &Path) -> io::Result<()> {
+        let mut file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+        file.write_all(&serde_json::to_vec_pretty(self)?)?;
+        file.sync_all()
+    }
+}

@@ -1,0 +1,36 @@
+//! Brings the GPU images into the page cache while CRIU works.
+
+use std::{
+    fs::File,
+    os::unix::fs::FileExt,
+    path::PathBuf,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+};
+
+const THREADS: usize = 4;
+const PIECE: usize = 8 << 20;
+
+/// Reads `files` for as long as `work` runs. What it does not get to, the resume reads directly.
+pub(crate) fn beside<T>(files: &[PathBuf], work: impl FnOnce() -> T) -> T {
+    let files = Vec::from_iter(files.iter().filter_map(|path| File::open(path).ok()));
+    let pieces = Mutex::new(files.iter().flat_map(|file| {
+        let len = file.metadata().map_or(0, |file| file.len());
+        (0..len).step_by(PIECE).map(move |offset| (file, offset))
+    }));
+    let is_done = AtomicBool::new(false);
+    let read = || {
+        let mut buffer = vec![0; PIECE];
+        let next = || pieces.lock().ok()?.next().filter(|_| !is_done.load(Relaxed));
+        std::iter::from_fn(next).for_each(|(file, offset)| _ = file.read_at(&mut buffer, offset));
+    };
+    thread::scope(|scope| {
+        (0..THREADS).for_each(|_| _ = thread::Builder::new().spawn_scoped(scope, read));
+        let result = work();
+        is_done.store(true, Relaxed);
+        result
+    })
+}

@@ -1,0 +1,45 @@
+//! Finishes a snapshot while CRIU still holds the tree, so that a server ends only once its snapshot
+//! is whole and on the disk. CRIU runs the command itself for that, as its action script.
+
+use crate::{Folder, Manifest, shared_files};
+use gpuckpt_control::Target;
+use std::{
+    env,
+    fs::{self, File},
+    io,
+    process::Command,
+};
+
+/// Tells the script the tree's root. CRIU's own variable has the pid inside its namespace.
+const ROOT: &str = "CRTOOLS_GPUCKPT_ROOT";
+const FOLDER: &str = "CRTOOLS_GPUCKPT_FOLDER";
+
+/// Has CRIU's `dump` run this program again for each of its actions.
+pub(crate) fn arrange(dump: &mut Command, root: Target, folder: &Folder) -> io::Result<()> {
+    dump.arg("--action-script").arg(env::current_exe()?);
+    dump.env(ROOT, root.0.to_string()).env(FOLDER, &folder.0);
+    Ok(())
+}
+
+/// Does the script's work, if that is what this process has been started for.
+pub fn as_action_script() -> Option<io::Result<()>> {
+    let (root, folder) = (env::var(ROOT).ok()?.parse().ok()?, env::var_os(FOLDER)?);
+    let is_due = env::var_os("CRTOOLS_SCRIPT_ACTION")? == "post-dump";
+    Some(if is_due { seal(Target(root), &Folder(folder.into())) } else { Ok(()) })
+}
+
+fn seal(root: Target, folder: &Folder) -> io::Result<()> {
+    let mut manifest = Manifest::read(&folder.draft())?;
+    let tree = Vec::from_iter(Target::with_descendants(&[root].into()));
+    if root.own_name()?.0 == Target(std::process::id()).own_name()?.0 {
+        manifest.ids = tree.iter().flat_map(|process| process.threads()).map(|id| id.0).collect();
+    }
+    manifest.shared_files = shared_files::save(&tree, folder)?;
+    manifest.write(&folder.draft())?;
+    for entry in fs::read_dir(folder.criu())? {
+        File::open(entry?.path())?.sync_all()?;
+    }
+    [folder.criu(), folder.shm()].iter().try_for_each(|folder| File::open(folder)?.sync_all())?;
+    fs::rename(folder.draft(), folder.manifest())?;
+    folder.0.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())
+}

@@ -1,0 +1,179 @@
+//! `gpuckpt snapshot`.
+
+use crate::{
+    CarryOut, Folder, Machine, Manifest, cannot,
+    criu::Criu,
+    manifest::{Member, VERSION},
+    monitors, obstacles, seal, shared_files, stdio,
+};
+use gpuckpt_control::{Client, Failure, Request, State, Status, Target};
+use nix::sys::signal::{SigSet, Signal};
+use rustix::rand::{GetRandomFlags, getrandom};
+use std::{
+    fs::{self, DirBuilder, Permissions},
+    io,
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
+    path::Path,
+    process::Stdio,
+};
+
+/// CRIU keeps a deleted file that is still open, up to this size.
+const GHOST_LIMIT: &str = "--ghost-limit=1G";
+
+/// What to take.
+pub struct Take<'a> {
+    /// The root of the tree.
+    pub root: Target,
+    /// The states of its processes that use CUDA.
+    pub members: Vec<Status>,
+    /// Where to. It must be empty, if it exists.
+    pub folder: Folder,
+    /// Whether the tree lives on, in the state that it had.
+    pub leave_running: bool,
+    /// This machine.
+    pub machine: Machine,
+    /// How to suspend and resume.
+    pub carry_out: CarryOut<'a>,
+}
+
+/// Takes a snapshot. After a failure, the tree is as it was.
+pub fn take(job: &Take) -> Result<Manifest, Failure> {
+    let tree = Vec::from_iter(Target::with_descendants(&[job.root].into()));
+    if tree.contains(&Target(std::process::id())) {
+        return Err(Failure::refusal("this command is part of that tree; run it from outside"));
+    }
+    let pids = Vec::from_iter(job.members.iter().map(|member| member.pid));
+    let monitors = monitors::among(tree.iter().copied().filter(|other| !pids.contains(&other.0)));
+    obstacles::check(&tree, &[&pids[..], &monitors].concat())?;
+    let criu = Criu::find()?;
+    let mut manifest = describe(job, &monitors).map_err(cannot("look at", job.root.path("")))?;
+    prepare(&job.folder, &manifest).map_err(cannot("use", &job.folder.0))?;
+
+    // An interrupt would leave the server suspended, so it is not heard from here on.
+    let _ = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]).thread_block();
+    let saved = leave_the_gpu(job, &pids, &monitors, &mut manifest)
+        .and_then(|()| obstacles::check(&tree, &[]))
+        .and_then(|()| dump(job, &criu, &tree, &mut manifest));
+    match saved {
+        Ok(()) if job.leave_running => come_back(job, &monitors).map_err(|failure| Failure {
+            message: format!("the snapshot is whole, but {}", failure.message),
+            ..failure
+        })?,
+        Ok(()) => shared_files::remove_links(&manifest.shared_files),
+        Err(failure) => return Err(undo(job, &monitors, failure)),
+    }
+    Ok(manifest)
+}
+
+fn describe(job: &Take, monitors: &[u32]) -> io::Result<Manifest> {
+    let own_pid = |pid: &u32| Target(*pid).own_name().map(|name| name.1);
+    let member = |status: &Status| {
+        Ok(Member { pid: own_pid(&status.pid)?, socket: Target(status.pid).socket_name()? })
+    };
+    let owner = fs::metadata(Target(job.members[0].pid).path(""))?;
+    let session = job.root.status_field("NSsid:").unwrap_or_default();
+    let mut id = [0; 16];
+    getrandom(&mut id, GetRandomFlags::empty())?;
+    Ok(Manifest {
+        version: VERSION,
+        id: format!("{:032x}", u128::from_le_bytes(id)),
+        pid: own_pid(&job.root.0)?,
+        command: job.root.command_line(),
+        machine: job.machine.clone(),
+        used_gpus: Vec::new(),
+        members: job.members.iter().map(member).collect::<io::Result<_>>()?,
+        owner: (owner.uid(), owner.gid()),
+        images: Vec::new(),
+        monitors: monitors.iter().map(own_pid).collect::<io::Result<_>>()?,
+        ids: Vec::new(),
+        shell_job: session.split_whitespace().next() != Some(&job.root.0.to_string()),
+        terminal: false,
+        outlets: Vec::new(),
+        shared_files: Vec::new(),
+    })
+}
+
+/// The server's user may pass through the folder, and owns only the GPU images.
+fn prepare(folder: &Folder, manifest: &Manifest) -> io::Result<()> {
+    if !folder.0.exists() {
+        fs::create_dir_all(&folder.0)?;
+        fs::set_permissions(&folder.0, Permissions::from_mode(0o711))?;
+    }
+    if fs::read_dir(&folder.0)?
+        .any(|entry| entry.is_ok_and(|entry| entry.file_name() != "lost+found"))
+    {
+        return Err(io::Error::other("it is not empty; choose a new folder, or empty it"));
+    }
+    let parts = [folder.gpu(), folder.criu(), folder.shm()];
+    parts.iter().try_for_each(|part| DirBuilder::new().mode(0o700).create(part))?;
+    folder.hand_images_to(manifest);
+    Ok(())
+}
+
+fn leave_the_gpu(
+    job: &Take,
+    pids: &[u32],
+    monitors: &[u32],
+    manifest: &mut Manifest,
+) -> Result<(), Failure> {
+    for status in (job.carry_out)(&Request::suspend(false, Some(job.folder.gpu())), pids)? {
+        let names =
+            status.image_files.iter().filter_map(|file| Path::new(file).file_name()?.to_str());
+        manifest.images.extend(names.map(String::from));
+        manifest.used_gpus.extend(status.gpus);
+    }
+    monitors::checkpoint(monitors)?;
+    let step_aside = |&pid| {
+        Client::new(pid).tell(&Request::StepAside).map_err(|error| Failure::from(error).of(pid))
+    };
+    pids.iter().try_for_each(|pid| step_aside(pid).map(drop))
+}
+
+fn dump(job: &Take, criu: &Criu, tree: &[Target], manifest: &mut Manifest) -> Result<(), Failure> {
+    let (folder, externals) = (&job.folder, stdio::find(job.root, tree, manifest));
+    manifest.write(&folder.draft()).map_err(cannot("write", folder.draft()))?;
+    let work = tempfile::tempdir().map_err(cannot("make a folder in", std::env::temp_dir()))?;
+    let mut command = criu.command("dump", folder, manifest, work.path());
+    command
+        .args(["--tree", &job.root.0.to_string(), "--link-remap", "--skip-in-flight", GHOST_LIMIT])
+        .args(job.leave_running.then_some("--leave-running"))
+        .args(externals)
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped());
+    seal::arrange(&mut command, job.root, folder).map_err(cannot("find", "/proc/self/exe"))?;
+    criu.run(&mut command, work.path())?;
+    folder.read().map(|sealed| *manifest = sealed)
+}
+
+/// Brings each process back to the state that it had. Any command gives its socket its name back.
+fn come_back(job: &Take, monitors: &[u32]) -> Result<(), Failure> {
+    let monitors = monitors::restore(monitors, &[]);
+    for (request, was_suspended) in [(Request::RESUME, false), (Request::suspend(true, None), true)]
+    {
+        let members =
+            job.members.iter().filter(|member| (member.state == State::Suspended) == was_suspended);
+        let pids = Vec::from_iter(members.map(|member| member.pid));
+        if !pids.is_empty() {
+            (job.carry_out)(&request, &pids)?;
+        }
+    }
+    monitors
+}
+
+/// Takes the server and the folder back, and says where that has left them.
+fn undo(job: &Take, monitors: &[u32], failure: Failure) -> Failure {
+    let (folder, back) = (&job.folder, come_back(job, monitors));
+    let is_running =
+        back.is_ok() && job.members.iter().all(|member| member.state != State::Suspended);
+    [folder.draft(), folder.manifest()].iter().for_each(|file| _ = fs::remove_file(file));
+    let parts = [folder.criu(), folder.shm()].into_iter().chain(is_running.then(|| folder.gpu()));
+    parts.for_each(|part| _ = fs::remove_dir_all(part));
+    let _ = fs::remove_dir(folder.gpu());
+    let outcome = match &back {
+        Ok(()) if is_running => "The server runs on".into(),
+        Ok(()) => "The server is suspended, and can be resumed".into(),
+        Err(second) => format!("Then {second}"),
+    };
+    let harmed = failure.harmed || back.is_err_and(|second| second.harmed);
+    Failure { message: format!("{}. {outcome}", failure.cause()), harmed, ..failure }
+}

@@ -1,0 +1,186 @@
+"""Snapshots go to a real S3 server on loopback, and come back."""
+
+import contextlib
+import http.client
+import itertools
+import json
+import os
+import shutil
+import socket
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support import eventually
+from tools.devkit import product
+from tools.devkit.cuda import MiB
+from tools.devkit.product import gpuckpt
+
+pytestmark = pytest.mark.sim
+KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "a test secret"}
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in sockets]
+
+
+@pytest.fixture(scope="module")
+def s3_port(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("this needs SeaweedFS's weed")
+    folder = tmp_path_factory.mktemp("s3")
+    credentials = [dict(zip(("accessKey", "secretKey"), KEYS.values(), strict=True))]
+    identity = {"name": "tester", "credentials": credentials, "actions": ["Admin", "Read", "Write"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    names = [
+        f"{part}.port{kind}"
+        for part in ("s3", "master", "volume", "filer")
+        for kind in ("", ".grpc")
+    ]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    options = {
+        **ports,
+        "dir": folder,
+        "ip": "127.0.0.1",
+        "ip.bind": "127.0.0.1",
+        "s3.config": folder / "s3.json",
+        "s3.port.iceberg": 0,
+        "master.telemetry": "false",
+        "master.volumeSizeLimitMB": 256,
+        "volume.max": 30,
+        "volume.minFreeSpace": "100MiB",
+    }
+    command = ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
+
+    def answers():
+        assert server.poll() is None, (folder / "log").read_text()
+        with (
+            contextlib.suppress(OSError),
+            socket.create_connection(("127.0.0.1", ports["s3.port"])),
+        ):
+            return True
+
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
+    ):
+        try:
+            eventually(answers, 90)
+            yield ports["s3.port"]
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def gateway(s3_port, monkeypatch):
+    """Passes requests on to the server. Its `meddle` may answer instead, or change the answer."""
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def relay(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+
+            def ask():
+                with contextlib.closing(
+                    http.client.HTTPConnection("127.0.0.1", s3_port)
+                ) as upstream:
+                    upstream.request(self.command, self.path, body, dict(self.headers))
+                    reply = upstream.getresponse()
+                    return reply.status, dict(reply.getheaders()), reply.read()
+
+            code, headers, body = proxy.meddle(self, ask)
+            self.send_response_only(code)
+            for name, value in {**headers, "Content-Length": len(body)}.items():
+                name == "Transfer-Encoding" or self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_GET = do_PUT = do_POST = do_DELETE = relay
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+        proxy.meddle = lambda request, ask: ask()
+        for name in [
+            name
+            for name in os.environ
+            if name.upper().endswith("_PROXY") or name.startswith("AWS_")
+        ]:
+            monkeypatch.delenv(name)
+        for name, value in {
+            **KEYS,
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_port}\r",
+        }.items():
+            monkeypatch.setenv(name, value)
+        threading.Thread(target=proxy.serve_forever).start()
+        yield proxy
+        proxy.shutdown()
+
+
+@pytest.fixture
+def snapshot(servers, tmp_path):
+    """A snapshot with a file of several parts, and the answer that it is to give."""
+    server = servers.start(40)
+    gpuckpt("snapshot", server.pid, "--to", tmp_path / "snapshot", "--leave-running")
+    return tmp_path / "snapshot", server.ask()
+
+
+def test_a_snapshot_is_restored_from_s3_through_failing_requests(
+    gateway, servers, snapshot, tmp_path
+):
+    def fail_some(request, ask):
+        seen.append((request.command, "partNumber" in request.path))
+        return (503, {}, b"") if next(turns) % 7 == 0 else ask()
+
+    (folder, answer), seen, turns = snapshot, [], itertools.count()
+    gateway.meddle = fail_some
+    assert gpuckpt("push", folder, "s3://models/team a/llama/")["bytes"] > 40 * MiB
+    assert seen.count(("PUT", True)) >= 3
+    shutil.rmtree(folder)
+    assert (
+        servers.restore("s3://models/team a/llama", "--cache", tmp_path / "cache").ask() == answer
+    )
+    seen.clear()
+    assert (
+        servers.restore("s3://models/team a/llama", "--cache", tmp_path / "cache").ask() == answer
+    )
+    assert len(seen) <= 2, "the second restore reads only the listing"
+
+
+def test_a_push_that_fails_leaves_the_earlier_snapshot(gateway, servers, snapshot, tmp_path):
+    folder, answer = snapshot
+    gpuckpt("push", folder, "s3://models/twice")
+    gpuckpt("snapshot", servers.start(20).pid, "--to", tmp_path / "second")
+    gateway.meddle = lambda request, ask: (
+        (403, {}, b"no") if "partNumber=2" in request.path else ask()
+    )
+    failed = product.run("push", tmp_path / "second", "s3://models/twice")
+    assert failed.returncode == 1 and "cannot push to s3://models/twice" in failed.stderr
+    assert servers.restore("s3://models/twice", "--cache", tmp_path / "cache").ask() == answer
+
+
+def test_damage_a_wrong_key_and_a_wrong_place_are_named(gateway, snapshot, tmp_path, monkeypatch):
+    def refusal(url):
+        refused = product.run(
+            "restore", url, "--cache", tmp_path / "cache", "--log", tmp_path / "log"
+        )
+        assert refused.returncode == 1 and refused.stderr.count("\n") == 1
+        return refused.stderr
+
+    def flip_a_bit(request, ask):
+        code, headers, body = ask()
+        return code, headers, bytes([body[0] ^ ("/criu/pages-" in request.path)]) + body[1:]
+
+    gpuckpt("push", snapshot[0], "s3://models/damaged")
+    gateway.meddle = flip_a_bit
+    assert "is damaged; push the snapshot again" in refusal("s3://models/damaged")
+    assert list((tmp_path / "cache").iterdir()) == []
+    assert "no snapshot is there" in refusal("s3://models/other")
+    assert "not a finished snapshot" in product.run("push", tmp_path, "s3://models/other").stderr
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    assert "SignatureDoesNotMatch" in refusal("s3://models/damaged")

@@ -1,0 +1,223 @@
+"""A server is saved with the real CRIU, and started again."""
+
+import json
+import os
+import pty
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.servers import await_end
+from tests.support import eventually
+from tools.devkit import product
+from tools.devkit.cuda import MiB
+from tools.devkit.product import descendants, gpuckpt
+
+IO_URING = (
+    "import ctypes, os; ctypes.CDLL(None).syscall(425, 1, bytes(120)); os.set_inheritable(3, True)"
+)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "a snapshot"
+
+
+def after(code):
+    """A launcher that runs some Python first."""
+    return [sys.executable, "-c", f"import os, sys\n{code}\nos.execv(sys.argv[1], sys.argv[1:])"]
+
+
+def snapshot_and_end(server, folder):
+    tree = descendants(server.pid)
+    gpuckpt("snapshot", server.pid, "--to", folder)
+    await_end(tree)
+    server.process.wait()
+
+
+def test_a_server_is_restored_many_times_and_from_a_moved_folder(servers, folder, tmp_path, on_gpu):
+    undisturbed, server = servers.start(128), servers.start(128)
+    expected = [undisturbed.ask() for _ in range(3)]
+    assert server.ask() == expected[0] != expected[1]
+    snapshot_and_end(server, folder)
+    sizes = {part.name: sum(f.stat().st_size for f in part.glob("*")) for part in folder.iterdir()}
+    assert sizes["gpu"] > 128 * MiB and (on_gpu or sizes["criu"] < 128 * MiB)
+    assert not list(Path("/dev/shm").glob("link_remap*")) or os.environ.get("PYTEST_XDIST_WORKER")
+    for place in ("moved", "moved again"):
+        folder = folder.rename(tmp_path / place)
+        copy = servers.restore(folder)
+        assert [copy.ask(), copy.ask()] == expected[1:]
+        await_end(copy.kill())
+    assert gpuckpt("image", "verify", folder)[0]["bytes"] == 132 * MiB
+
+
+def test_copies_run_beside_the_original_that_has_their_pids(servers, folder):
+    server = servers.start()
+    gpuckpt("snapshot", server.pid, "--to", folder, "--leave-running")
+    expected = [server.ask(), server.ask()]
+    copies = [servers.restore(folder) for _ in range(2)]
+    assert all(copy.report["new_pid_namespace"] for copy in copies)
+    assert [copy.ask() for copy in copies] == expected[:1] * 2
+    for command in (["suspend", "--to", folder / "later"], ["resume"]):
+        gpuckpt(*command, "--tree", *(each.pid for each in (server, *copies)))
+    assert len(list((folder / "later").iterdir())) == 3
+    assert [copy.ask() for copy in copies] == expected[1:] * 2
+    assert server.ask() not in expected
+
+
+def test_a_suspended_server_is_saved_without_the_gpu_and_stays_suspended(servers, folder):
+    server = servers.start()
+    gpuckpt("suspend", "--tree", server.pid)
+    gpuckpt("snapshot", server.pid, "--to", folder, "--leave-running")
+    assert [(now["state"], now["cycles"]) for now in gpuckpt("status", "--tree", server.pid)] == [
+        ("suspended", 0)
+    ]
+    answer = servers.restore(folder).ask()
+    gpuckpt("resume", "--tree", server.pid)
+    assert server.ask() == answer
+
+
+@pytest.mark.parametrize("are_pids_taken", [False, True])
+def test_an_attached_restore_passes_signals_on_and_exits_as_the_server(
+    servers, folder, are_pids_taken
+):
+    gpuckpt(
+        "snapshot",
+        (server := servers.start()).pid,
+        "--to",
+        folder,
+        *["--leave-running"] * are_pids_taken,
+    )
+    are_pids_taken or server.process.wait()
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [product.COMMAND, "restore", folder, "--attach", "--json"], **pipes
+    ) as command:
+        copy = servers.adopt(json.loads(command.stdout.readline())["pid"], None)
+        command.send_signal(signal.SIGHUP)
+        assert len(command.stderr.readline()) == 25
+        command.terminate()
+        assert command.wait(20) == 42
+        await_end([copy.pid])
+
+
+@pytest.mark.parametrize("kind", ["pipe", "socket", "terminal", "shell's terminal"])
+def test_output_that_led_out_of_the_tree_goes_to_the_new_log(servers, folder, kind):
+    ends = {
+        "pipe": os.pipe,
+        "socket": lambda: [s.detach() for s in socket.socketpair()],
+    }
+    ours, theirs = ends.get(kind, pty.openpty)()
+    command = [product.COMMAND, "run", "--", sys.executable, "-m", "tests.programs.server", "2"]
+    streams = {
+        "stdin": subprocess.DEVNULL if kind == "pipe" else theirs,
+        "stdout": theirs,
+        "stderr": theirs,
+    }
+    if "terminal" in kind:
+        shell = ["sh", "-mc", '"$@" & wait', "shell"] * ("shell" in kind)
+        command = ["setsid", "--ctty", *shell, *command]
+    with subprocess.Popen(command, env=product.environment(False), **streams) as process:
+        original = servers.adopt(process.pid, None)
+        os.close(theirs)
+        assert os.read(ours, 100).startswith(b"ready")
+        root = descendants(process.pid)["shell" in kind]
+        try:
+            gpuckpt("snapshot", root, "--to", folder)
+        finally:
+            original.kill()
+    os.close(ours)
+    assert len(servers.restore(folder).ask()) == 24
+
+
+def test_an_io_uring_is_named_first_and_its_remedy_works(servers, folder):
+    server = servers.start(launcher=after(IO_URING))
+    refused = product.run("snapshot", server.pid, "--to", folder)
+    assert refused.returncode == 1 and not folder.exists()
+    assert (
+        f"process {server.pid} has an io_uring" in refused.stderr
+        and "--no-io-uring" in refused.stderr
+    )
+    assert gpuckpt("status", "--tree", server.pid)[0]["cycles"] == 0
+
+    denied = product.run("run", "--no-io-uring", "--", sys.executable, "-c", IO_URING)
+    assert "Bad file descriptor" in denied.stderr
+    snapshot_and_end(server := servers.start(options=["--no-io-uring"]), folder)
+    assert len(servers.restore(folder).ask()) == 24
+
+
+@pytest.mark.sim
+def test_a_leftover_gpu_descriptor_is_named_first(servers, folder):
+    hold = "os.set_inheritable(os.open(n := '/dev/nvidia-test', os.O_CREAT), 1); os.unlink(n)"
+    server = servers.start(launcher=after(hold))
+    refused = product.run("snapshot", server.pid, "--to", folder)
+    assert f"process {server.pid} holds /dev/nvidia-test" in refused.stderr and not folder.exists()
+
+
+def test_a_failed_dump_leaves_the_server_running_and_shows_crius_reason(servers, folder):
+    server = servers.start(
+        launcher=after("os.set_inheritable(os.open('/dev/loop-control', os.O_RDONLY), True)")
+    )
+    first, failed = server.ask(), product.run("snapshot", server.pid, "--to", folder)
+    assert failed.returncode == 1 and failed.stderr.endswith("The server runs on\n")
+    assert "CRIU failed: Error (" in failed.stderr and "Can't dump file 3" in failed.stderr
+    assert list(folder.iterdir()) == [] and server.ask() != first
+    assert "/aside" not in Path("/proc/net/unix").read_text() or os.environ.get(
+        "PYTEST_XDIST_WORKER"
+    )
+
+
+def test_a_snapshot_that_does_not_fit_is_refused_before_anything_starts(servers, folder):
+    def refusal(change):
+        manifest = json.loads(original)
+        change(manifest)
+        (folder / "snapshot.json").write_text(json.dumps(manifest))
+        refused = product.run("restore", folder, env={**os.environ, "GPUCKPT_CRIU": "/none"})
+        assert refused.returncode == 1
+        return refused.stderr
+
+    def of_another_type(manifest):
+        manifest["machine"]["gpus"][0].update(name="Voodoo", uuid="GPU-1")
+        manifest["used_gpus"] = ["GPU-1"]
+
+    gpuckpt("snapshot", (server := servers.start()).pid, "--to", folder, "--leave-running")
+    assert "is not empty" in product.run("snapshot", server.pid, "--to", folder).stderr
+    original = (folder / "snapshot.json").read_text()
+    assert "under driver 1.2, and this" in refusal(lambda m: m["machine"].update(driver="1.2"))
+    assert "taken on GPU 0 (Voodoo" in refusal(of_another_type)
+    assert "use a newer gpuckpt" in refusal(lambda m: m.update(version=2))
+    assert "not the name of a file" in refusal(lambda m: m.update(images=["../x"]))
+    assert "install CRIU 4" in refusal(lambda m: None)
+    os.truncate(next(folder.glob("gpu/*")), 5000)
+    assert "cut short" in refusal(lambda m: None)
+    (folder / "snapshot.json").unlink()
+    assert "not a finished snapshot" in product.run("restore", folder).stderr
+
+
+def test_a_restore_that_fails_late_leaves_no_process(servers, folder, tmp_path):
+    def copies():
+        return [now for now in gpuckpt("list") if str(tmp_path) in "".join(now["image_files"])]
+
+    snapshot_and_end(servers.start(), folder)
+    shutil.copytree(folder, damaged := tmp_path / "damaged")
+    with next(damaged.glob("gpu/*")).open("r+b") as image:
+        image.seek(MiB)
+        image.write(bytes(8))
+    failed = product.run("restore", damaged, "--log", tmp_path / "log")
+    assert failed.returncode == 1 and "are damaged" in failed.stderr
+    assert failed.stderr.endswith("Nothing was started, and the snapshot is unchanged\n")
+    eventually(lambda: not copies())
+    assert len(servers.restore(folder).ask()) == 24
+
+
+@pytest.mark.sim
+def test_a_snapshot_is_restored_on_another_gpu(servers, folder):
+    snapshot_and_end(servers.start(), folder)
+    copy = servers.restore(folder, "--device-map", "0=2")
+    assert len(copy.ask()) == 24
+    assert gpuckpt("suspend", "--tree", copy.pid)[0]["gpus"][0].startswith("GPU-a2")

@@ -1,0 +1,34 @@
+"""A front process and a GPU worker. At each SIGHUP the front prints the worker's next answer."""
+
+import multiprocessing
+import os
+import signal
+import sys
+
+from tests.floats import weights
+from tools.devkit.cuda import Buffer, Cuda, MiB
+
+
+def work(requests, answers):
+    cu = Cuda()
+    cu.start()
+    buffers = cu.filled(int(sys.argv[1]) * MiB, MiB)
+    buffers.append(Buffer(cu.holding(weights("bf16", 2 * MiB) + bytes(2 * MiB)), 4 * MiB, 0))
+    answers.send("ready")
+    while requests.acquire():
+        cu.launch("stir", buffers[0].address, MiB // 8, 1)
+        answers.send("".join(digest[:8] for digest in cu.digest(buffers)))
+
+
+def main():
+    context = multiprocessing.get_context("spawn")
+    requests, (answers, theirs) = context.Semaphore(0), context.Pipe(duplex=False)
+    context.Process(target=work, args=(requests, theirs), daemon=True).start()
+    signal.signal(signal.SIGHUP, lambda *_: requests.release())
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(42))
+    while True:
+        os.write(1, f"{answers.recv()}\n".encode())
+
+
+if __name__ == "__main__":
+    main()

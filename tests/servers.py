@@ -1,0 +1,90 @@
+"""Starts and asks tests/programs/server.py, and the copies of it that CRIU restores."""
+
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support import eventually
+from tools.devkit import product
+from tools.devkit.product import descendants, gpuckpt
+
+CRIU = os.environ.get("GPUCKPT_CRIU") or shutil.which("criu") or "criu"
+
+
+@functools.cache
+def criu_works():
+    with contextlib.suppress(OSError):
+        version = subprocess.run([CRIU, "--version"], capture_output=True, text=True).stdout
+        is_new = int(version.split()[1].split(".")[0]) >= 4
+        return is_new and subprocess.run([CRIU, "check"], capture_output=True).returncode == 0
+    return False
+
+
+class Server:
+    def __init__(self, pid, log):
+        self.pid, self.log = pid, log
+
+    def lines(self):
+        return self.log.read_text().splitlines()
+
+    def ask(self):
+        before = len(self.lines())
+        os.kill(self.pid, signal.SIGHUP)
+        eventually(lambda: len(self.lines()) > before)
+        return self.lines()[before]
+
+    def kill(self):
+        for pid in (tree := descendants(self.pid)):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        return tree
+
+
+class Servers(contextlib.ExitStack):
+    """Each ends with the test."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.logs = (folder / f"{number}.log" for number in range(100))
+
+    def adopt(self, pid, log):
+        self.callback(Server(pid, log).kill)
+        return Server(pid, log)
+
+    def start(self, mebibytes=8, launcher=(), options=(), **variables):
+        command = [sys.executable, "-m", "tests.programs.server", str(mebibytes)]
+        with (log := next(self.logs)).open("w") as output:
+            defaults = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            process = subprocess.Popen(
+                [*launcher, product.COMMAND, "run", *options, "--", *command],
+                env=product.environment(False, **variables),
+                start_new_session=True,
+                **defaults,
+            )
+        self.callback(process.wait)
+        server = self.adopt(process.pid, log)
+        server.process = process
+        eventually(lambda: server.lines())
+        assert server.lines() == ["ready"]
+        return server
+
+    def restore(self, source, *flags):
+        report = gpuckpt("restore", source, "--log", log := next(self.logs), *flags)
+        server = self.adopt(report["pid"], log)
+        server.report = report
+        return server
+
+
+def await_end(pids, reaped=False):
+    def has_ended(pid):
+        with contextlib.suppress(OSError):
+            state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+            return state == "Z" and not reaped
+        return True
+
+    eventually(lambda: all(map(has_ended, pids)))

@@ -1,0 +1,100 @@
+//! `gpuckpt snapshot`, `restore` and `push`.
+
+use crate::{
+    Output,
+    arguments::{RestoreArguments, Source},
+    carry_out, nvml, progress,
+};
+use gpuckpt_control::{Failure, Request, Target, units::plain};
+use gpuckpt_group::Choice;
+use gpuckpt_snapshot::{Folder, Restore, Take};
+use indicatif::HumanBytes;
+use serde_json::json;
+use std::{
+    fs::File,
+    io,
+    os::{fd::AsFd, unix::fs::OpenOptionsExt},
+    path::PathBuf,
+    time::Instant,
+};
+
+pub fn take(pid: u32, folder: PathBuf, leave_running: bool) -> Result<Output, Failure> {
+    let start = Instant::now();
+    let members = gpuckpt_group::choose(&[pid], Choice::Trees)
+        .map_err(|(pid, error)| crate::failure(pid, error))?;
+    let job = Take {
+        root: Target(pid).process(),
+        members,
+        folder: Folder(folder),
+        leave_running,
+        machine: nvml::machine()?,
+        carry_out: &|request: &Request, pids: &[u32]| carry_out(request, pids, None),
+    };
+    let manifest = gpuckpt_snapshot::take(&job)?;
+    let (folder, seconds) = (job.folder.0.display().to_string(), start.elapsed().as_secs_f64());
+    let outcome = if leave_running { "it is as it was" } else { "it has ended" };
+    Ok(Output {
+        text: format!("saved {pid} to {} in {seconds:.3} s; {outcome}", plain(&folder)),
+        json: json!({ "id": manifest.id, "folder": folder, "pid": pid, "seconds": seconds }),
+    })
+}
+
+/// Also returns the server's parent, which is a child of this process.
+pub fn restore(arguments: RestoreArguments) -> Result<(Output, Target), Failure> {
+    let RestoreArguments { source, cache, log, wait, device_map, .. } = arguments;
+    let (start, machine) = (Instant::now(), nvml::machine()?);
+    let output = match &log {
+        Some(path) => File::options().append(true).create(true).mode(0o640).open(path),
+        None => io::stderr().as_fd().try_clone_to_owned().map(File::from),
+    };
+    let output =
+        output.map_err(|error| Failure::refusal(format!("cannot open the log: {error}")))?;
+    let folder = match source {
+        Source::Folder(folder) => folder,
+        Source::Url(url) => progress::show_bytes("fetching", |progress| {
+            gpuckpt_objects::pull(&url, &cache, progress)
+        })
+        .map_err(|error| Failure::refusal(format!("cannot fetch {url}: {}", reason(&*error))))?,
+    };
+    let restored = gpuckpt_snapshot::restore(&Restore {
+        folder: Folder(folder),
+        machine,
+        device_map: device_map.into_iter().flat_map(|pairs| pairs.0).collect(),
+        output,
+        carry_out: &|request: &Request, pids: &[u32]| carry_out(request, pids, wait),
+    })?;
+    let (pid, seconds) = (restored.pid, start.elapsed().as_secs_f64());
+    let place = if restored.has_namespace { ", in a new pid namespace" } else { "" };
+    let output = Output {
+        text: format!("restored as {pid} in {seconds:.3} s{place}"),
+        json: json!({
+            "pid": pid,
+            "new_pid_namespace": restored.has_namespace,
+            "seconds": seconds,
+            "criu_seconds": restored.criu_seconds,
+            "processes": restored.members,
+        }),
+    };
+    Ok((output, Target(restored.parent.id())))
+}
+
+pub fn push(folder: PathBuf, url: &str) -> Result<Output, Failure> {
+    let (start, id) = (Instant::now(), Folder(folder.clone()).read()?.id);
+    let bytes = progress::show_bytes("pushing", |progress| {
+        gpuckpt_objects::push(&folder, &id, url, progress)
+    })
+    .map_err(|error| Failure::refusal(format!("cannot push to {url}: {}", reason(&*error))))?;
+    let seconds = start.elapsed().as_secs_f64();
+    Ok(Output {
+        text: format!("pushed {} to {} in {seconds:.3} s", HumanBytes(bytes), plain(url)),
+        json: json!({ "id": id, "url": url, "bytes": bytes, "seconds": seconds }),
+    })
+}
+
+/// An error and its causes, without those that an outer one has already quoted.
+fn reason(error: &(dyn std::error::Error + 'static)) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string);
+    let joined =
+        chain.reduce(|all, next| if all.contains(&next) { all } else { format!("{all}: {next}") });
+    Vec::from_iter(joined.unwrap_or_default().split_whitespace()).join(" ")
+}
