@@ -1,6 +1,7 @@
 """Starts and asks tests/programs/server.py, and the copies of it that CRIU restores."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import shutil
@@ -14,6 +15,7 @@ from tools.devkit import product
 from tools.devkit.product import descendants, gpuckpt
 
 CRIU = os.environ.get("GPUCKPT_CRIU") or shutil.which("criu") or "criu"
+PR_SET_CHILD_SUBREAPER = 36
 
 
 @functools.cache
@@ -50,6 +52,9 @@ class Servers(contextlib.ExitStack):
 
     def __init__(self, folder):
         super().__init__()
+        # The orphans of a killed tree keep their pids until somebody waits for them.
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self.callback(ctypes.CDLL(None).prctl, PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
         self.logs = (folder / f"{number}.log" for number in range(100))
 
     def adopt(self, pid, log):
@@ -80,11 +85,12 @@ class Servers(contextlib.ExitStack):
         return server
 
 
-def await_end(pids, reaped=False):
-    def has_ended(pid):
-        with contextlib.suppress(OSError):
-            state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-            return state == "Z" and not reaped
-        return True
+def await_end(pids):
+    """Wait until these pids are free."""
 
-    eventually(lambda: all(map(has_ended, pids)))
+    def is_free(pid):
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(pid, os.WNOHANG)
+        return not Path(f"/proc/{pid}").exists()
+
+    eventually(lambda: all([*map(is_free, pids)]))

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import subprocess
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.servers import CRIU, await_end
-from tests.support import await_rest, await_state, cycle, fill, intact, status
+from tests.support import await_rest, await_state, cycle, eventually, fill, intact, status
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import descendants, gpuckpt
@@ -154,20 +155,23 @@ def test_crius_own_plugin_dumps_and_restores_a_server(servers, tmp_path, on_gpu,
         )
         assert done.returncode == 0, (tmp_path / f"{action}.log").read_text()
 
-    if not ((plugins := Path(CRIU).parent) / "cuda_plugin.so").exists():
+    if not (plugin := Path(CRIU).absolute().with_name("cuda_plugin.so")).exists():
         pytest.skip("this needs CRIU's cuda_plugin.so beside criu")
     (plugins := tmp_path / "plugins").mkdir()
-    (plugins / "cuda_plugin.so").symlink_to(Path(CRIU).resolve().parent / "cuda_plugin.so")
+    (plugins / "cuda_plugin.so").symlink_to(plugin)
     undisturbed, server = (
         servers.start(),
         servers.start(GPUCKPT_STORE=tmp_path / "gpu" if to_file else ""),
     )
     tree = descendants(server.pid)
+    # Other tests' dumps would use the same names for their links.
+    servers.callback(os.close, turn := os.open("/dev/shm", os.O_RDONLY))
+    fcntl.flock(turn, fcntl.LOCK_EX)
     criu("dump", "--tree", str(server.pid), "--leave-running")
     assert server.ask() == undisturbed.ask()
     criu("dump", "--tree", str(server.pid))
-    server.process.wait()
-    await_end(tree, reaped=True)
+    await_end(tree)
     criu("restore", "--restore-detached")
     assert server.ask() == undisturbed.ask()
-    assert gpuckpt("status", "--tree", server.pid)[0]["cycles"] == 2
+    eventually(lambda: gpuckpt("status", "--tree", server.pid)[0]["cycles"] == 2)
+    assert len(list(tmp_path.glob("gpu/*"))) == 2 * to_file, "each dump keeps its image"

@@ -1,5 +1,7 @@
 """Suspending to a file."""
 
+import contextlib
+import ctypes
 import json
 import os
 import resource
@@ -51,8 +53,10 @@ def flip(file, offset):
         image.write(bytes([byte ^ 16]))
 
 
-def cached_bytes(file):
-    return int(subprocess.check_output(["fincore", "--bytes", "--noheadings", "-o", "RES", file]))
+def is_cached(file, offset):
+    with file.open("rb") as opened, contextlib.suppress(BlockingIOError):
+        return os.preadv(opened.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT) == 1
+    return False
 
 
 def test_the_memory_goes_to_a_private_file_and_not_to_the_host(start, store, on_gpu):
@@ -88,7 +92,7 @@ def test_the_disk_is_used_directly_unless_the_pages_are_cached(app, store):
     if subprocess.check_output(["stat", "-fc%T", store]).strip() not in (b"ext2/ext3", b"xfs"):
         pytest.skip("this file system may have no direct I/O")
     gpuckpt("resume", app.pid)
-    assert cached_bytes(file) < 16 * MiB and read_from_disk() > 48 * MiB
+    assert not is_cached(file, 32 * MiB) and read_from_disk() > 48 * MiB
     assert suspend_to(app, store, "--keep-context") == file
     before = file.read_bytes() and read_from_disk()
     gpuckpt("resume", app.pid)
@@ -145,7 +149,9 @@ def test_a_full_disk_leaves_the_process_running_and_the_earlier_image_whole(
         product.run("suspend", app.pid, "--to", store),
     )
     assert (
-        failed.returncode == 1 and "make room there" in failed.stderr and "runs on" in failed.stderr
+        failed.returncode == 1
+        and "a folder with room" in failed.stderr
+        and "runs on" in failed.stderr
     )
     assert list(store.iterdir()) == [file] and gpuckpt("image", "verify", file) == earlier
     assert intact(app, buffers)
@@ -163,7 +169,7 @@ def test_a_kill_or_an_error_at_any_point_of_a_write_leaves_a_whole_image(start, 
         (earlier,) = gpuckpt("image", "verify", store / str(nth))
 
         def strike(kills, app=app, nth=nth):
-            app(lambda cu: __import__("ctypes").CDLL(None).strike(call.encode(), nth, kills))
+            app(lambda cu: ctypes.CDLL(None).strike(call.encode(), nth, kills))
             return product.run("suspend", app.pid)
 
         if (failed := strike(kills=0)).returncode == 0:

@@ -180,6 +180,10 @@ def test_damage_a_wrong_key_and_a_wrong_place_are_named(gateway, snapshot, tmp_p
     gateway.meddle = flip_a_bit
     assert "is damaged; push the snapshot again" in refusal("s3://models/damaged")
     assert list((tmp_path / "cache").iterdir()) == []
+    gateway.meddle = lambda request, ask: (403, {}, b"") if "/criu/" in request.path else ask()
+    with monkeypatch.context() as without_criu:
+        without_criu.setenv("GPUCKPT_CRIU", "/none")
+        assert "install CRIU 4" in refusal("s3://models/damaged"), "before the bulk is fetched"
     assert "no snapshot is there" in refusal("s3://models/other")
     assert "not a finished snapshot" in product.run("push", tmp_path, "s3://models/other").stderr
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")

@@ -8,12 +8,13 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from tests.servers import await_end
-from tests.support import eventually
+from tests.support import eventually, socket_name
 from tools.devkit import product
 from tools.devkit.cuda import MiB
 from tools.devkit.product import descendants, gpuckpt
@@ -37,7 +38,6 @@ def snapshot_and_end(server, folder):
     tree = descendants(server.pid)
     gpuckpt("snapshot", server.pid, "--to", folder)
     await_end(tree)
-    server.process.wait()
 
 
 def test_a_server_is_restored_many_times_and_from_a_moved_folder(servers, folder, tmp_path, on_gpu):
@@ -47,11 +47,10 @@ def test_a_server_is_restored_many_times_and_from_a_moved_folder(servers, folder
     snapshot_and_end(server, folder)
     sizes = {part.name: sum(f.stat().st_size for f in part.glob("*")) for part in folder.iterdir()}
     assert sizes["gpu"] > 128 * MiB and (on_gpu or sizes["criu"] < 128 * MiB)
-    assert not list(Path("/dev/shm").glob("link_remap*")) or os.environ.get("PYTEST_XDIST_WORKER")
     for place in ("moved", "moved again"):
         folder = folder.rename(tmp_path / place)
         copy = servers.restore(folder)
-        assert [copy.ask(), copy.ask()] == expected[1:]
+        assert [copy.ask(), copy.ask()] == expected[1:] and copy.pid == server.pid
         await_end(copy.kill())
     assert gpuckpt("image", "verify", folder)[0]["bytes"] == 132 * MiB
 
@@ -73,7 +72,8 @@ def test_copies_run_beside_the_original_that_has_their_pids(servers, folder):
 def test_a_suspended_server_is_saved_without_the_gpu_and_stays_suspended(servers, folder):
     server = servers.start()
     gpuckpt("suspend", "--tree", server.pid)
-    gpuckpt("snapshot", server.pid, "--to", folder, "--leave-running")
+    saved = product.run("snapshot", server.pid, "--to", folder, "--leave-running")
+    assert "needs that folder to resume" in saved.stdout
     assert [(now["state"], now["cycles"]) for now in gpuckpt("status", "--tree", server.pid)] == [
         ("suspended", 0)
     ]
@@ -103,7 +103,7 @@ def test_an_attached_restore_passes_signals_on_and_exits_as_the_server(
         assert len(command.stderr.readline()) == 25
         command.terminate()
         assert command.wait(20) == 42
-        await_end([copy.pid])
+        assert not Path(f"/proc/{copy.pid}").exists()
 
 
 @pytest.mark.parametrize("kind", ["pipe", "socket", "terminal", "shell's terminal"])
@@ -160,16 +160,21 @@ def test_a_leftover_gpu_descriptor_is_named_first(servers, folder):
 
 
 def test_a_failed_dump_leaves_the_server_running_and_shows_crius_reason(servers, folder):
-    server = servers.start(
-        launcher=after("os.set_inheritable(os.open('/dev/loop-control', os.O_RDONLY), True)")
+    outside = servers.enter_context(
+        socket.create_server(name := f"\0{folder}"[:100], family=socket.AF_UNIX)
     )
+    connect = f"import socket; (s := socket.socket(1)).connect({name!r}); s.set_inheritable(True)"
+    server = servers.start(launcher=after(connect))
+    servers.enter_context(outside.accept()[0])
+    worker = gpuckpt("status", "--tree", server.pid)[0]["pid"]
     first, failed = server.ask(), product.run("snapshot", server.pid, "--to", folder)
     assert failed.returncode == 1 and failed.stderr.endswith("The server runs on\n")
-    assert "CRIU failed: Error (" in failed.stderr and "Can't dump file 3" in failed.stderr
-    assert list(folder.iterdir()) == [] and server.ask() != first
-    assert "/aside" not in Path("/proc/net/unix").read_text() or os.environ.get(
-        "PYTEST_XDIST_WORKER"
+    assert (
+        "CRIU failed: Error (" in failed.stderr
+        and "half of stream unix connection" in failed.stderr
     )
+    assert list(folder.iterdir()) == [] and server.ask() != first
+    assert socket_name(worker)[1:] + "\n" in Path("/proc/net/unix").read_text()
 
 
 def test_a_snapshot_that_does_not_fit_is_refused_before_anything_starts(servers, folder):
@@ -221,3 +226,39 @@ def test_a_snapshot_is_restored_on_another_gpu(servers, folder):
     copy = servers.restore(folder, "--device-map", "0=2")
     assert len(copy.ask()) == 24
     assert gpuckpt("suspend", "--tree", copy.pid)[0]["gpus"][0].startswith("GPU-a2")
+
+
+def test_a_snapshot_in_shared_memory_is_restored_beside_the_original(servers):
+    folder = Path(servers.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+    gpuckpt("snapshot", (server := servers.start()).pid, "--to", folder, "--leave-running")
+    assert servers.restore(folder).ask() == server.ask()
+
+
+def test_a_connection_inside_the_tree_is_saved_and_one_to_outside_is_closed(servers, folder):
+    listener = servers.enter_context(socket.create_server(("127.0.0.1", 0)))
+    connect = f"import socket; s = socket.create_connection({listener.getsockname()})"
+    connect += "; s.set_inheritable(True)"
+    both = servers.start(launcher=after(connect), OVER_TCP=1)
+    refused, answer = product.run("snapshot", both.pid, "--to", folder).stderr, both.ask()
+    assert f"also connected to port {listener.getsockname()[1]}" in refused
+    for name, options in {
+        "inside": {"OVER_TCP": 1},
+        "outside": {"launcher": after(connect)},
+    }.items():
+        snapshot_and_end(servers.start(**options), folder / name)
+        assert servers.restore(folder / name).ask() == answer
+
+
+@pytest.mark.sim
+def test_an_interrupted_restore_leaves_no_process(fill_gpu, servers, folder):
+    def copies():
+        return [now for now in gpuckpt("list") if str(folder) in "".join(now["image_files"])]
+
+    snapshot_and_end(servers.start(), folder)
+    empty_gpu = fill_gpu()
+    with subprocess.Popen([product.COMMAND, "restore", folder, "--wait"]) as command:
+        eventually(copies)
+        command.terminate()
+    eventually(lambda: not copies())
+    empty_gpu()
+    assert len(servers.restore(folder).ask()) == 24

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
+from multiprocessing.connection import Client, Listener
 
 from tests.floats import weights
 from tools.devkit.cuda import Buffer, Cuda, MiB
@@ -23,11 +24,16 @@ def work(requests, answers):
 def main():
     context = multiprocessing.get_context("spawn")
     requests, (answers, theirs) = context.Semaphore(0), context.Pipe(duplex=False)
+    if "OVER_TCP" in os.environ:
+        with Listener(("127.0.0.1", 0)) as listener:
+            theirs, answers = Client(listener.address), listener.accept()
     context.Process(target=work, args=(requests, theirs), daemon=True).start()
-    signal.signal(signal.SIGHUP, lambda *_: requests.release())
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(42))
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals := {signal.SIGHUP, signal.SIGTERM})
     while True:
         os.write(1, f"{answers.recv()}\n".encode())
+        if signal.sigwait(signals) == signal.SIGTERM:
+            sys.exit(42)
+        requests.release()
 
 
 if __name__ == "__main__":

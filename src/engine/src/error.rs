@@ -52,7 +52,9 @@ pub enum Cause {
     #[error(transparent)]
     Obstacle(#[from] Obstacle),
     /// An image file could not be written.
-    #[error("cannot write {path:?}: {source}; make room there, or choose another folder")]
+    #[error(
+        "cannot write {path:?}: {source}; it needs a folder with room that its user may write to"
+    )]
     Write {
         /// The file.
         path: PathBuf,

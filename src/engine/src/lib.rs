@@ -40,3 +40,4 @@ pub use progress::{Phase, Report, Snapshot, State, Traffic};
 pub use quiesce::Gate;
 pub use session::Session;
 pub use stage::{Command, Stage};
+pub use store::keep_image_files;

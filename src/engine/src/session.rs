@@ -142,7 +142,8 @@ impl Session {
             && self.ends[0] >= Stage::Released
             && let Some(folder) = self.options.folder.take()
         {
-            self.timed(Phase::CopyOut, |session| session.machine.stash.write_to(&folder))?;
+            let copied = &self.lifecycle.progress.copied_bytes;
+            self.timed(Phase::CopyOut, |session| session.machine.stash.write_to(&folder, copied))?;
         }
         if target > self.machine.stage { self.walk(target, &[]) } else { Ok(()) }
     }

@@ -68,8 +68,8 @@ impl Stash {
     }
 
     /// Moves the image of released memory to files in `folder`.
-    pub fn write_to(&mut self, folder: &Path) -> Result<(), Cause> {
-        self.each_device(|part, buffers| part.transfer.write_to(folder, buffers))
+    pub fn write_to(&mut self, folder: &Path, copied: &AtomicU64) -> Result<(), Cause> {
+        self.each_device(|part, buffers| part.transfer.write_to(folder, buffers, copied))
     }
 
     /// That of the latest copy.

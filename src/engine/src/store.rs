@@ -9,8 +9,17 @@ use std::{
     hash::{DefaultHasher, Hash, Hasher},
     io,
     path::{Path, PathBuf},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::{SystemTime, UNIX_EPOCH},
 };
+
+/// Part of each file's name.
+static SERIES: AtomicU64 = AtomicU64::new(0);
+
+/// Has later suspends leave the present image files alone, since a dump by CRIU may need them.
+pub fn keep_image_files() {
+    SERIES.fetch_add(1, Relaxed);
+}
 
 /// An image file of this process.
 #[derive(Clone)]
@@ -65,6 +74,7 @@ fn life() -> Option<u64> {
     let started = stat.rsplit_once(')')?.1.split_whitespace().nth(19)?;
     let boot = fs::read("/proc/sys/kernel/random/boot_id").ok()?;
     let mut hasher = DefaultHasher::new();
-    (started, boot, fs::read_link("/proc/self/ns/pid").ok()?).hash(&mut hasher);
+    (SERIES.load(Relaxed), started, boot, fs::read_link("/proc/self/ns/pid").ok()?)
+        .hash(&mut hasher);
     Some(hasher.finish())
 }

@@ -2,13 +2,16 @@
 
 use anyhow::{Context, Result, ensure};
 use object_store::{
-    RetryConfig,
+    ClientOptions, RetryConfig,
     aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey},
     path::Path,
 };
+use std::time::Duration;
 
 const SCHEME: &str = "s3://";
 const RETRIES: usize = 7;
+/// For one part, which shares the line with many.
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Whether `text` names a place in S3.
 pub fn is_url(text: &str) -> bool {
@@ -23,7 +26,8 @@ pub(crate) struct Bucket {
 impl Bucket {
     pub fn open(url: &str) -> Result<Self> {
         let (name, prefix) = split(url)?;
-        let mut builder = AmazonS3Builder::new();
+        let mut builder =
+            AmazonS3Builder::new().with_client_options(ClientOptions::new().with_timeout(TIMEOUT));
         for (name, value) in std::env::vars_os() {
             let name = name.to_string_lossy().to_lowercase();
             let value = value.to_string_lossy();

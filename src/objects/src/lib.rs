@@ -15,7 +15,7 @@ mod pull;
 mod push;
 
 pub use bucket::is_url;
-pub use pull::pull;
+pub use pull::{FirstLook, pull};
 pub use push::push;
 
 /// Is told how many bytes are done, and how many there are.

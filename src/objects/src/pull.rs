@@ -18,8 +18,16 @@ use std::{
 };
 use tokio::runtime::Runtime;
 
+/// A small file's name, and a check of the folder that needs only that file.
+pub type FirstLook<'a> = (&'a str, &'a dyn Fn(&Path) -> Result<(), String>);
+
 /// Copies a snapshot into a folder of its own in `cache`, unless it is there, and returns that.
-pub fn pull(url: &str, cache: &Path, progress: Progress) -> Result<PathBuf> {
+pub fn pull(
+    url: &str,
+    cache: &Path,
+    (first, check): FirstLook,
+    progress: Progress,
+) -> Result<PathBuf> {
     let (bucket, runtime) = (Bucket::open(url)?, Runtime::new()?);
     let listing = runtime.block_on(read_listing(&bucket))?;
     let (folder, partial) =
@@ -62,8 +70,15 @@ pub fn pull(url: &str, cache: &Path, progress: Progress) -> Result<PathBuf> {
         progress(done.fetch_add(len, Relaxed) + len, total);
         Ok(())
     };
-    let fetched = runtime
-        .block_on(stream::iter(parts).map(fetch).buffer_unordered(PARALLEL).try_collect::<()>());
+    let fetch_all = |parts| {
+        runtime.block_on(
+            stream::iter(parts).map(&fetch).buffer_unordered(PARALLEL).try_collect::<()>(),
+        )
+    };
+    let (early, rest): (Vec<_>, Vec<_>) = parts.partition(|(file, _)| file.path == first);
+    let fetched = fetch_all(early)
+        .and_then(|()| check(&partial).map_err(anyhow::Error::msg))
+        .and_then(|()| fetch_all(rest));
     let synced = || {
         listing.files.iter().try_for_each(|file| File::open(partial.join(&file.path))?.sync_all())
     };

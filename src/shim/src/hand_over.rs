@@ -39,6 +39,7 @@ fn await_unlock(runtime: &Runtime, cycle: u64, socket_name: &str) {
             thread::sleep(POLL);
             continue;
         }
+        gpuckpt_engine::keep_image_files();
         match commands::on_itself(&Request::RESUME) {
             Err(failure) if failure.cuda_error == Some(Failure::OUT_OF_MEMORY) => {
                 thread::sleep(RETRY)

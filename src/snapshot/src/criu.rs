@@ -63,11 +63,19 @@ impl Criu {
         let mut command = Command::new(&self.0);
         let option = |name: &str, path: &Path| [OsString::from(name), path.into()];
         command
-            .args([action, "--log-file", LOG, "--tcp-close", "--ext-unix-sk", "--file-locks"])
+            .args([action, "--log-file", LOG, "--ext-unix-sk", "--file-locks"])
             .args(option("--images-dir", &folder.criu()))
             .args(option("--work-dir", work))
             // It finds no plugin there. The GPUs are our part.
             .args(option("--libdir", work))
+            // A copy belongs to whoever restores it, and not to the original's service.
+            .arg("--manage-cgroups=ignore")
+            // No packet comes from outside to a connection whose two ends are frozen.
+            .args(if manifest.saves_tcp {
+                &["--tcp-established", "--network-lock=skip"][..]
+            } else {
+                &["--tcp-close"]
+            })
             .args(manifest.shell_job.then_some("--shell-job"))
             .env_remove("LD_PRELOAD")
             .stdin(Stdio::null());

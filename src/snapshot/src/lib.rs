@@ -7,7 +7,9 @@
 
 #![forbid(unsafe_code)]
 
+mod connections;
 mod criu;
+mod driver_sockets;
 mod machine;
 mod manifest;
 mod monitors;
@@ -25,7 +27,7 @@ mod terminal;
 pub use machine::Machine;
 pub use manifest::{Folder, Manifest};
 pub use parent::{PARENT_COMMAND, be_parent};
-pub use restore::{Restore, Restored, restore};
+pub use restore::{Restore, Restored, check, restore};
 pub use seal::as_action_script;
 pub use take::{Take, take};
 pub use tender::Tender;

@@ -1,8 +1,11 @@
 //! A snapshot's folder, and the file that describes it. That is written last, so a folder without it
 //! is no snapshot.
 
-use crate::{Machine, cannot, shared_files::SharedFile, stdio::Outlet};
+use crate::{
+    Machine, cannot, driver_sockets::DriverSocket, shared_files::SharedFile, stdio::Outlet,
+};
 use gpuckpt_control::Failure;
+use gpuckpt_image::Reader;
 use serde::{Deserialize, Serialize};
 use std::{
     fs::{self, File},
@@ -40,9 +43,12 @@ pub struct Manifest {
     pub(crate) ids: Vec<u32>,
     /// Whether the root's session is its shell's.
     pub(crate) shell_job: bool,
+    /// Whether its TCP connections are saved, and not closed.
+    pub(crate) saves_tcp: bool,
     /// Whether one of its standard streams is a terminal.
     pub(crate) terminal: bool,
     pub(crate) outlets: Vec<Outlet>,
+    pub(crate) driver_sockets: Vec<DriverSocket>,
     pub(crate) shared_files: Vec<SharedFile>,
 }
 
@@ -95,6 +101,13 @@ impl Folder {
         Manifest::read(&self.manifest()).map_err(cannot("read", self.manifest()))
     }
 
+    /// The GPU images, each of which has a whole header and index.
+    pub(crate) fn images(&self, manifest: &Manifest) -> Result<Vec<PathBuf>, Failure> {
+        let check =
+            |path: PathBuf| Reader::open(&path).map_err(cannot("use", &path)).map(|_| path.clone());
+        manifest.images.iter().map(|name| check(self.gpu().join(name))).collect()
+    }
+
     /// Lets the processes read and write their images, also after root has copied the folder.
     pub(crate) fn hand_images_to(&self, manifest: &Manifest) {
         let files = manifest.images.iter().map(|name| self.gpu().join(name));
@@ -129,5 +142,17 @@ impl Manifest {
             File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
         file.write_all(&serde_json::to_vec_pretty(self)?)?;
         file.sync_all()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_version_1_manifest_is_read_whole() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/version-1.json");
+        let stored: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+        let read = serde_json::to_value(super::Manifest::read(path.as_ref()).unwrap()).unwrap();
+        assert!(stored.as_object().unwrap().iter().all(|(field, value)| read[field] == *value));
     }
 }

@@ -4,20 +4,27 @@
 //! CRIU gives each process its old pid. Where those are taken, this is the first process of a new pid
 //! namespace, with a `/proc` and a `/dev/shm` of its own.
 
-use crate::{Folder, Tender, cannot, criu::Criu, shared_files, stdio, terminal::Terminal};
+use crate::{
+    Folder, Tender, cannot, criu::Criu, driver_sockets::DriverSocket, shared_files, stdio,
+    terminal::Terminal,
+};
 use gpuckpt_control::{Failure, Target};
 use nix::{
     mount::{MsFlags, mount},
     sched::{CloneFlags, unshare},
-    sys::prctl::set_child_subreaper,
-    unistd::setsid,
+    sys::{
+        prctl::set_child_subreaper,
+        signal::{Signal, kill},
+        wait::wait,
+    },
+    unistd::{Pid, setsid},
 };
 use serde::{Deserialize, Serialize};
 use std::{
     env,
     fs::{self, File},
     io::{self, BufRead, BufReader, Write},
-    os::fd::AsFd,
+    os::fd::{AsFd, AsRawFd},
     process::{Child, Command, Stdio},
     thread,
 };
@@ -53,8 +60,8 @@ impl Orders {
             ))
         })?;
         let (orders, answers) =
-            parent.stdin.take().zip(parent.stdout.take()).expect("both are piped");
-        let _ = serde_json::to_writer(orders, self);
+            parent.stdin.as_mut().zip(parent.stdout.take()).expect("both are piped");
+        let _ = writeln!(orders, "{}", serde_json::to_string(self).unwrap_or_default());
         let answer =
             BufReader::new(answers).lines().next().and_then(Result::ok).unwrap_or_default();
         let answer = serde_json::from_str(&answer)
@@ -67,7 +74,8 @@ impl Orders {
         let manifest = self.folder.read()?;
         let _ = (setsid(), set_child_subreaper(true));
         if self.has_namespace {
-            isolate(!manifest.shared_files.is_empty()).map_err(cannot("mount over", "/proc"))?;
+            isolate(&self.folder, !manifest.shared_files.is_empty())
+                .map_err(cannot("mount over", "/proc"))?;
             // CRIU's own processes must not take the pids that it is about to need.
             let last = manifest.ids.iter().max().unwrap_or(&1);
             let _ = fs::write("/proc/sys/kernel/ns_last_pid", last.to_string());
@@ -90,6 +98,12 @@ impl Orders {
             command.stdin(theirs);
             ours
         });
+        let sockets = manifest.driver_sockets.iter().filter(|_| self.has_namespace);
+        let sockets = sockets.map(DriverSocket::renew).collect::<io::Result<Vec<_>>>();
+        let sockets = sockets.map_err(|error| {
+            Failure::refusal(format!("cannot make the driver's socket: {error}"))
+        })?;
+        command.args(sockets.iter().map(|(_, option)| option));
         let restored = self.criu.run(command.stdout(output), work.path());
         shared_files::remove_links(&manifest.shared_files);
         restored?;
@@ -98,25 +112,57 @@ impl Orders {
     }
 }
 
-fn isolate(with_shm: bool) -> nix::Result<()> {
+/// Tells the parent whether the tree has been resumed. If not, or without a word, it ends the tree.
+pub(crate) fn conclude(parent: &mut Child, is_resumed: bool) {
+    let orders = parent.stdin.take().filter(|_| is_resumed);
+    match orders {
+        Some(mut orders) => _ = writeln!(orders),
+        None => _ = parent.wait(),
+    }
+}
+
+fn end_tree() {
+    let own = Target(std::process::id());
+    for process in Target::with_descendants(&[own].into()).into_iter().filter(|&other| other != own)
+    {
+        let _ = kill(Pid::from_raw(process.0.cast_signed()), Signal::SIGKILL);
+    }
+    while wait().is_ok() {}
+}
+
+fn isolate(folder: &Folder, with_shm: bool) -> io::Result<()> {
     let new = |kind: &str, at: &str| {
         mount(Some(kind), at, Some(kind), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, None::<&str>)
     };
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_SLAVE, None::<&str>)?;
     new("proc", "/proc")?;
-    if with_shm { new("tmpfs", shared_files::SHM) } else { Ok(()) }
+    if !with_shm {
+        return Ok(());
+    }
+    let (place, snapshot) = (folder.0.canonicalize()?, File::open(&folder.0)?);
+    new("tmpfs", shared_files::SHM)?;
+    if place.starts_with(shared_files::SHM) {
+        fs::create_dir_all(&place)?;
+        let hidden = format!("/proc/self/fd/{}", snapshot.as_raw_fd());
+        mount(Some(&*hidden), &place, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
+    }
+    Ok(())
 }
 
 /// Is the parent of a restored tree, and returns the exit code of its root.
 pub fn be_parent() -> u8 {
-    let orders = serde_json::from_reader(io::stdin()).map_err(cannot("read", "/dev/stdin"));
+    let mut lines = io::stdin().lines().map_while(Result::ok);
+    let orders = serde_json::from_str(&lines.next().unwrap_or_default())
+        .map_err(cannot("read", "/dev/stdin"));
     let root = orders.and_then(|orders: Orders| orders.follow());
     let root = root.map(|(root, terminal)| (Tender::new(Target(root)), terminal));
     let answer = serde_json::to_string(&root.as_ref().map(drop)).unwrap_or_default();
     let _ = (writeln!(io::stdout(), "{answer}"), env::set_current_dir("/"));
-    root.map_or(1, |(tender, terminal)| {
-        let _relay = terminal.map(Terminal::relay);
-        tender.tend()
-    })
+    let Ok((tender, terminal)) = root else { return 1 };
+    let _relay = terminal.map(Terminal::relay);
+    if lines.next().is_none() {
+        end_tree();
+    }
+    tender.tend()
 }

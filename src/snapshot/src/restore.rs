@@ -1,15 +1,13 @@
 //! `gpuckpt restore`.
 
 use crate::{
-    CarryOut, Folder, Machine, Manifest, cannot, criu::Criu, monitors, parent::Orders, read_ahead,
-    shared_files::SHM,
+    CarryOut, Folder, Machine, Manifest,
+    criu::Criu,
+    monitors,
+    parent::{self, Orders},
+    read_ahead, shared_files,
 };
 use gpuckpt_control::{Failure, Request, Status, Target, knock};
-use gpuckpt_image::Reader;
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
 use std::{fs::File, process::Child, thread, time::Instant};
 
 /// What CRIU says of a pid that is taken.
@@ -46,10 +44,8 @@ pub struct Restored {
 /// Starts the server of a snapshot. After a failure, nothing of it is left.
 pub fn restore(job: &Restore) -> Result<Restored, Failure> {
     let (folder, manifest) = (&job.folder, job.folder.read()?);
-    let device_map = job.machine.map_from(&manifest.machine, &manifest.used_gpus, &job.device_map);
-    let device_map = device_map.map_err(|why| Failure::with_code(why, Failure::INVALID_VALUE))?;
-    let images = Vec::from_iter(manifest.images.iter().map(|name| folder.gpu().join(name)));
-    images.iter().try_for_each(|path| Reader::open(path).map(drop).map_err(cannot("use", path)))?;
+    let device_map = map_gpus(&manifest, &job.machine, &job.device_map)?;
+    let images = folder.images(&manifest)?;
     let criu = Criu::find()?;
     folder.hand_images_to(&manifest);
 
@@ -81,22 +77,30 @@ pub fn restore(job: &Restore) -> Result<Restored, Failure> {
             Ok((here(&manifest.pid)?, members))
         })
     };
-    match resume() {
-        Ok((pid, members)) => Ok(Restored { pid, parent, has_namespace, criu_seconds, members }),
-        Err(failure) => {
-            tree.iter().for_each(|process| {
-                _ = kill(Pid::from_raw(process.0.cast_signed()), Signal::SIGKILL)
-            });
-            let _ = parent.wait();
-            Err(without_outcome(failure))
-        }
-    }
+    let resumed = resume();
+    parent::conclude(&mut parent, resumed.is_ok());
+    let (pid, members) = resumed.map_err(without_outcome)?;
+    Ok(Restored { pid, parent, has_namespace, criu_seconds, members })
+}
+
+/// Fails if this machine cannot restore the snapshot, of which only the manifest need be there.
+pub fn check(folder: &Folder, machine: &Machine, wishes: &[[String; 2]]) -> Result<(), Failure> {
+    map_gpus(&folder.read()?, machine, wishes).and_then(|_| Criu::find()).map(drop)
+}
+
+fn map_gpus(
+    manifest: &Manifest,
+    machine: &Machine,
+    wishes: &[[String; 2]],
+) -> Result<Vec<[String; 2]>, Failure> {
+    let map = machine.map_from(&manifest.machine, &manifest.used_gpus, wishes);
+    map.map_err(|why| Failure::with_code(why, Failure::INVALID_VALUE))
 }
 
 /// Has CRIU restore the tree, and says whether that took a new pid namespace.
 fn start_tree(job: &Restore, criu: Criu, manifest: &Manifest) -> Result<(Child, bool), Failure> {
     // Two copies of one snapshot would want the same pids, shared files and spare socket names.
-    let _turn = File::open(SHM).and_then(|folder| folder.lock().map(|()| folder));
+    let _turn = shared_files::take_turn();
     let are_taken = manifest.ids.iter().any(|&id| Target(id).path("").exists());
     let mut orders = Orders { criu, folder: job.folder.clone(), has_namespace: are_taken };
     let parent = orders.carry_out(&job.output).or_else(|failure| {

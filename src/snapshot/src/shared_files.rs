@@ -25,6 +25,11 @@ pub(crate) struct SharedFile {
     owner: (u32, u32),
 }
 
+/// Waits for other dumps and restores, since CRIU's links have the same names in each.
+pub(crate) fn take_turn() -> Option<File> {
+    File::open(SHM).and_then(|folder| folder.lock().map(|()| folder)).ok()
+}
+
 /// The inodes in `/dev/shm` that a process has open or mapped.
 fn used_by(process: Target) -> impl Iterator<Item = u64> {
     let links = ["fd", "map_files"]

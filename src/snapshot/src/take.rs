@@ -1,8 +1,9 @@
 //! `gpuckpt snapshot`.
 
 use crate::{
-    CarryOut, Folder, Machine, Manifest, cannot,
+    CarryOut, Folder, Machine, Manifest, cannot, connections,
     criu::Criu,
+    driver_sockets,
     manifest::{Member, VERSION},
     monitors, obstacles, seal, shared_files, stdio,
 };
@@ -39,12 +40,11 @@ pub struct Take<'a> {
 /// Takes a snapshot. After a failure, the tree is as it was.
 pub fn take(job: &Take) -> Result<Manifest, Failure> {
     let tree = Vec::from_iter(Target::with_descendants(&[job.root].into()));
-    if tree.contains(&Target(std::process::id())) {
-        return Err(Failure::refusal("this command is part of that tree; run it from outside"));
-    }
+    check_tree(job, &tree).map_err(Failure::refusal)?;
     let pids = Vec::from_iter(job.members.iter().map(|member| member.pid));
     let monitors = monitors::among(tree.iter().copied().filter(|other| !pids.contains(&other.0)));
     obstacles::check(&tree, &[&pids[..], &monitors].concat())?;
+    connections::must_be_saved(job.root, &tree)?;
     let criu = Criu::find()?;
     let mut manifest = describe(job, &monitors).map_err(cannot("look at", job.root.path("")))?;
     prepare(&job.folder, &manifest).map_err(cannot("use", &job.folder.0))?;
@@ -59,10 +59,23 @@ pub fn take(job: &Take) -> Result<Manifest, Failure> {
             message: format!("the snapshot is whole, but {}", failure.message),
             ..failure
         })?,
-        Ok(()) => shared_files::remove_links(&manifest.shared_files),
+        Ok(()) => {}
         Err(failure) => return Err(undo(job, &monitors, failure)),
     }
     Ok(manifest)
+}
+
+fn check_tree(job: &Take, tree: &[Target]) -> Result<(), &'static str> {
+    if job.root == Target(1) {
+        Err("CRIU cannot save a container's first process from inside; start the server under an \
+             init, such as `docker run --init`, and name the server")
+    } else if tree.contains(&Target(std::process::id())) {
+        Err("this command is part of that tree; run it from outside")
+    } else if job.members.iter().any(|member| member.state == State::Locked) {
+        Err("a caller of the checkpoint API has locked it; unlock it first")
+    } else {
+        Ok(())
+    }
 }
 
 fn describe(job: &Take, monitors: &[u32]) -> io::Result<Manifest> {
@@ -87,8 +100,10 @@ fn describe(job: &Take, monitors: &[u32]) -> io::Result<Manifest> {
         monitors: monitors.iter().map(own_pid).collect::<io::Result<_>>()?,
         ids: Vec::new(),
         shell_job: session.split_whitespace().next() != Some(&job.root.0.to_string()),
+        saves_tcp: false,
         terminal: false,
         outlets: Vec::new(),
+        driver_sockets: Vec::new(),
         shared_files: Vec::new(),
     })
 }
@@ -102,7 +117,7 @@ fn prepare(folder: &Folder, manifest: &Manifest) -> io::Result<()> {
     if fs::read_dir(&folder.0)?
         .any(|entry| entry.is_ok_and(|entry| entry.file_name() != "lost+found"))
     {
-        return Err(io::Error::other("it is not empty; choose a new folder, or empty it"));
+        return Err(io::Error::other("it is not empty; choose a new folder"));
     }
     let parts = [folder.gpu(), folder.criu(), folder.shm()];
     parts.iter().try_for_each(|part| DirBuilder::new().mode(0o700).create(part))?;
@@ -122,6 +137,8 @@ fn leave_the_gpu(
         manifest.images.extend(names.map(String::from));
         manifest.used_gpus.extend(status.gpus);
     }
+    // A process may see another folder under that path.
+    job.folder.images(manifest)?;
     monitors::checkpoint(monitors)?;
     let step_aside = |&pid| {
         Client::new(pid).tell(&Request::StepAside).map_err(|error| Failure::from(error).of(pid))
@@ -131,6 +148,8 @@ fn leave_the_gpu(
 
 fn dump(job: &Take, criu: &Criu, tree: &[Target], manifest: &mut Manifest) -> Result<(), Failure> {
     let (folder, externals) = (&job.folder, stdio::find(job.root, tree, manifest));
+    manifest.saves_tcp = connections::must_be_saved(job.root, tree)?;
+    manifest.driver_sockets = driver_sockets::find(tree);
     manifest.write(&folder.draft()).map_err(cannot("write", folder.draft()))?;
     let work = tempfile::tempdir().map_err(cannot("make a folder in", std::env::temp_dir()))?;
     let mut command = criu.command("dump", folder, manifest, work.path());
@@ -141,8 +160,11 @@ fn dump(job: &Take, criu: &Criu, tree: &[Target], manifest: &mut Manifest) -> Re
         .stdout(Stdio::null())
         .stderr(Stdio::piped());
     seal::arrange(&mut command, job.root, folder).map_err(cannot("find", "/proc/self/exe"))?;
+    let _turn = shared_files::take_turn();
     criu.run(&mut command, work.path())?;
-    folder.read().map(|sealed| *manifest = sealed)
+    *manifest = folder.read()?;
+    shared_files::remove_links(&manifest.shared_files);
+    Ok(())
 }
 
 /// Brings each process back to the state that it had. Any command gives its socket its name back.
@@ -171,6 +193,9 @@ fn undo(job: &Take, monitors: &[u32], failure: Failure) -> Failure {
     let _ = fs::remove_dir(folder.gpu());
     let outcome = match &back {
         Ok(()) if is_running => "The server runs on".into(),
+        Ok(()) if folder.gpu().exists() => {
+            format!("The server is suspended, and needs {:?} to resume", folder.gpu())
+        }
         Ok(()) => "The server is suspended, and can be resumed".into(),
         Err(second) => format!("Then {second}"),
     };

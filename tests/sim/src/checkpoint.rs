@@ -9,6 +9,13 @@ use memmap2::{MmapMut, MmapOptions};
 use parking_lot::{Condvar, Mutex};
 use std::{
     ffi::c_char,
+    os::{
+        linux::net::SocketAddrExt,
+        unix::{
+            fs::MetadataExt,
+            net::{SocketAddr, UnixListener},
+        },
+    },
     sync::{
         Once,
         atomic::{AtomicU32, Ordering::SeqCst},
@@ -52,6 +59,10 @@ pub fn start() {
     STARTED.call_once(|| {
         OWNER.store(std::process::id(), SeqCst);
         pipes::serve(answer);
+        // The real driver listens under such a name for as long as the process lives.
+        let namespace = std::fs::metadata("/proc/self/ns/pid").unwrap().ino();
+        let name = format!("cuda-uvmfd-{namespace}-{}\0", std::process::id());
+        std::mem::forget(UnixListener::bind_addr(&SocketAddr::from_abstract_name(name).unwrap()));
     });
 }
 

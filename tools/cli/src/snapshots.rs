@@ -5,7 +5,7 @@ use crate::{
     arguments::{RestoreArguments, Source},
     carry_out, nvml, progress,
 };
-use gpuckpt_control::{Failure, Request, Target, units::plain};
+use gpuckpt_control::{Failure, Request, State, Target, units::plain};
 use gpuckpt_group::Choice;
 use gpuckpt_snapshot::{Folder, Restore, Take};
 use indicatif::HumanBytes;
@@ -14,7 +14,7 @@ use std::{
     fs::File,
     io,
     os::{fd::AsFd, unix::fs::OpenOptionsExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Instant,
 };
 
@@ -32,7 +32,11 @@ pub fn take(pid: u32, folder: PathBuf, leave_running: bool) -> Result<Output, Fa
     };
     let manifest = gpuckpt_snapshot::take(&job)?;
     let (folder, seconds) = (job.folder.0.display().to_string(), start.elapsed().as_secs_f64());
-    let outcome = if leave_running { "it is as it was" } else { "it has ended" };
+    let outcome = match job.members.iter().any(|member| member.state == State::Suspended) {
+        _ if !leave_running => "it has ended",
+        true => "it is still suspended, and needs that folder to resume",
+        false => "it runs on",
+    };
     Ok(Output {
         text: format!("saved {pid} to {} in {seconds:.3} s; {outcome}", plain(&folder)),
         json: json!({ "id": manifest.id, "folder": folder, "pid": pid, "seconds": seconds }),
@@ -49,17 +53,22 @@ pub fn restore(arguments: RestoreArguments) -> Result<(Output, Target), Failure>
     };
     let output =
         output.map_err(|error| Failure::refusal(format!("cannot open the log: {error}")))?;
+    let device_map = Vec::from_iter(device_map.into_iter().flat_map(|pairs| pairs.0));
+    let fits = |folder: &Path| {
+        let checked = gpuckpt_snapshot::check(&Folder(folder.into()), &machine, &device_map);
+        checked.map_err(|failure| failure.message)
+    };
     let folder = match source {
         Source::Folder(folder) => folder,
         Source::Url(url) => progress::show_bytes("fetching", |progress| {
-            gpuckpt_objects::pull(&url, &cache, progress)
+            gpuckpt_objects::pull(&url, &cache, (Folder::MANIFEST, &fits), progress)
         })
         .map_err(|error| Failure::refusal(format!("cannot fetch {url}: {}", reason(&*error))))?,
     };
     let restored = gpuckpt_snapshot::restore(&Restore {
         folder: Folder(folder),
         machine,
-        device_map: device_map.into_iter().flat_map(|pairs| pairs.0).collect(),
+        device_map,
         output,
         carry_out: &|request: &Request, pids: &[u32]| carry_out(request, pids, wait),
     })?;

@@ -3,7 +3,10 @@
 use super::Transfer;
 use crate::{Cause, buffers::Buffers, store::ImageFile, workers::side_by_side};
 use parking_lot::Mutex;
-use std::path::Path;
+use std::{
+    path::Path,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 impl Transfer {
     /// The file that holds the image, if one does.
@@ -19,7 +22,12 @@ impl Transfer {
     }
 
     /// Writes the image to a file in `folder`, from host memory or from another file.
-    pub fn write_to(&mut self, folder: &Path, buffers: &mut Buffers) -> Result<(), Cause> {
+    pub fn write_to(
+        &mut self,
+        folder: &Path,
+        buffers: &mut Buffers,
+        copied: &AtomicU64,
+    ) -> Result<(), Cause> {
         if self.file().and_then(Path::parent) == Some(folder) {
             return self.find_file(None);
         }
@@ -46,6 +54,7 @@ impl Transfer {
                     None => &image[range],
                 };
                 writer.write(new.offset, bytes).map_err(file.cannot_write())?;
+                copied.fetch_add(size as u64, Relaxed);
             }
             Ok::<_, Cause>(())
         })?;
