@@ -49,11 +49,10 @@ def main() -> None:
     try:
         cu = Cuda()
         cu.cuInit(0)
-        results = {"machine": machine(), "link": link.measure(), "rows": {}}
+        results = json.loads(arguments.out.read_text()) if arguments.add else {}
+        results = results or {"machine": machine(), "link": link.measure(), "rows": {}}
     except (OSError, CudaError) as error:
         sys.exit(f"bench: this needs an NVIDIA GPU, its driver and nvidia-smi: {error}")
-    if arguments.add:
-        results = json.loads(arguments.out.read_text())
 
     failed, rows = [], arguments.rows or known
     if arguments.weights:

@@ -18,7 +18,15 @@ from typing import Any
 
 from bench.cycles import Json, by_driver, timed
 from tools.devkit.cuda import Cuda
-from tools.devkit.product import COMMAND, descendants, environment, gpu_used_mib, gpuckpt
+from tools.devkit.product import (
+    COMMAND,
+    adopting_orphans,
+    descendants,
+    environment,
+    gpu_used_mib,
+    gpuckpt,
+    reap,
+)
 
 CRIU = os.environ.get("GPUCKPT_CRIU", "criu")
 PROMPTS = (1, 2, 3)
@@ -68,12 +76,14 @@ class Server:
 
     def end(self) -> None:
         """Kill what is left of it, and wait until its pids are free."""
+        if not self.tree:
+            return
         for pid in self.tree:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         self.process.wait()
         for _ in range(500):
-            if not any(Path(f"/proc/{pid}").exists() for pid in self.tree):
+            if reap(self.tree):
                 break
             time.sleep(0.02)
         self.tree = []
@@ -81,7 +91,7 @@ class Server:
 
 @contextlib.contextmanager
 def server_in_folder() -> Iterator[tuple[Server, Path]]:
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, adopting_orphans():
         server = Server(Path(name))
         try:
             yield server, Path(name, "snapshot")

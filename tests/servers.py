@@ -1,21 +1,18 @@
 """Starts and asks tests/programs/server.py, and the copies of it that CRIU restores."""
 
 import contextlib
-import ctypes
 import functools
 import os
 import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 from tests.support import eventually
 from tools.devkit import product
 from tools.devkit.product import descendants, gpuckpt
 
 CRIU = os.environ.get("GPUCKPT_CRIU") or shutil.which("criu") or "criu"
-PR_SET_CHILD_SUBREAPER = 36
 
 
 @functools.cache
@@ -52,9 +49,7 @@ class Servers(contextlib.ExitStack):
 
     def __init__(self, folder):
         super().__init__()
-        # The orphans of a killed tree keep their pids until somebody waits for them.
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        self.callback(ctypes.CDLL(None).prctl, PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+        self.enter_context(product.adopting_orphans())
         self.logs = (folder / f"{number}.log" for number in range(100))
 
     def adopt(self, pid, log):
@@ -87,10 +82,4 @@ class Servers(contextlib.ExitStack):
 
 def await_end(pids):
     """Wait until these pids are free."""
-
-    def is_free(pid):
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(pid, os.WNOHANG)
-        return not Path(f"/proc/{pid}").exists()
-
-    eventually(lambda: all([*map(is_free, pids)]))
+    eventually(lambda: product.reap(pids))

@@ -1,9 +1,11 @@
 """The built library and command."""
 
 import contextlib
+import ctypes
 import json
 import os
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ SHIM = BINARIES / "libgpuckpt.so"
 COMMAND = BINARIES / "gpuckpt"
 DROP_IN = BINARIES / "dropin/cuda-checkpoint"
 SIMULATED_DRIVER = BINARIES / "sim"
+PR_SET_CHILD_SUBREAPER = 36
 
 
 def environment(preload: bool, **variables: object) -> dict[str, str]:
@@ -47,6 +50,24 @@ def descendants(pid: int) -> list[int]:
         with contextlib.suppress(OSError):
             children += (task / "children").read_text().split()
     return [pid, *(below for child in children for below in descendants(int(child)))]
+
+
+@contextlib.contextmanager
+def adopting_orphans() -> Iterator[None]:
+    """The orphans of a killed tree keep their pids until somebody waits for them."""
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+
+
+def reap(pids: list[int]) -> bool:
+    """Wait for those that are our children and have ended, and say whether all pids are free."""
+    for pid in pids:
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(pid, os.WNOHANG)
+    return not any(Path(f"/proc/{pid}").exists() for pid in pids)
 
 
 def gpu_used_mib() -> int:
