@@ -4,9 +4,11 @@ import ctypes
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.floats import weights
 from tests.support import (
     RELAXED,
     await_rest,
@@ -22,11 +24,13 @@ from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt
 
 LARGE = 272 * MiB
+AFTER_THE_RING = 2
+COPY = "cuMemcpyHtoDAsync_v2"
 
 
 @pytest.fixture
 def app(start):
-    return start(GPUCKPT_DIRECT=1, GPUCKPT_KEEP_IMAGE=0)
+    return start(GPUCKPT_DIRECT=1, GPUCKPT_STREAMS=1, GPUCKPT_KEEP_IMAGE=0)
 
 
 def on_waking(app, work):
@@ -53,7 +57,7 @@ def test_few_cores_send_a_large_image_directly_and_a_small_one_through_the_ring(
 def test_the_resume_does_not_wait_for_the_unpinning_and_the_image_does(app):
     buffers = fill(app)
     gpuckpt("suspend", app.pid)
-    app(sim, "Pause", "cuMemHostUnregister", True)
+    app(sim, "Pause", "cuMemHostUnregister", AFTER_THE_RING)
     assert gpuckpt("resume", app.pid)["image_bytes"] == app(sim, "PinnedBytes") > 0
     app(sim, "Pause", "cuMemHostUnregister", False)
     await_rest(app)
@@ -63,11 +67,28 @@ def test_the_resume_does_not_wait_for_the_unpinning_and_the_image_does(app):
 
 @pytest.mark.sim
 def test_what_cannot_be_pinned_goes_through_the_ring(start):
-    app = start(GPUCKPT_DIRECT=1, GPUCKPT_STREAMS=2, SIMCUDA_PINNABLE=130 * MiB)
+    app = start(GPUCKPT_DIRECT=1, GPUCKPT_STREAMS=1, SIMCUDA_PINNABLE=138 * MiB)
     buffers = app(Cuda.filled, LARGE)
     gpuckpt("suspend", app.pid)
     assert gpuckpt("resume", app.pid)["last_resume"]["direct_bytes"] == 128 * MiB
     assert intact(app, buffers)
+
+
+@pytest.mark.sim
+def test_one_stream_pins_while_the_others_use_the_ring(start):
+    app = start(GPUCKPT_DIRECT=1, GPUCKPT_STREAMS=3, GPUCKPT_CHUNK_SIZE="256K")
+    address = app(Cuda.holding, data := weights("bf16", 2 * MiB) * 40)
+    gpuckpt("suspend", app.pid)
+    calls = app(sim, "Calls", COPY)
+    app(sim, "Pause", COPY, True)
+    with ThreadPoolExecutor() as pool:
+        resume = pool.submit(gpuckpt, "resume", app.pid)
+        eventually(lambda: app(sim, "Calls", COPY) > calls)
+        time.sleep(1)  # Each stream has then taken its first part.
+        app(sim, "Pause", COPY, False)
+    back = resume.result()["last_resume"]
+    assert 0 < back["direct_bytes"] < back["sent_bytes"] < 0.72 * len(data)
+    assert app(Cuda.read, address, len(data)) == data
 
 
 def test_unpinning_does_not_hang_on_work_that_waits_for_a_later_call(app):
@@ -120,9 +141,9 @@ def test_an_exit_waits_for_the_piece_that_is_being_unpinned(app):
     app(Cuda.filled, LARGE)
     gpuckpt("suspend", app.pid)
     calls = app(sim, "Calls", "cuMemHostUnregister")
-    app(sim, "Pause", "cuMemHostUnregister", True)
+    app(sim, "Pause", "cuMemHostUnregister", AFTER_THE_RING)
     gpuckpt("resume", app.pid)
-    eventually(lambda: app(sim, "Calls", "cuMemHostUnregister") > calls)
+    eventually(lambda: app(sim, "Calls", "cuMemHostUnregister") >= calls + AFTER_THE_RING)
     app.send(exit_then_let_go)
     assert (app.process.wait(20), app.stderr()) == (7, "still here")
 

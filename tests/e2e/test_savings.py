@@ -90,7 +90,8 @@ def test_weights_shrink_and_every_bit_pattern_survives(app, name, most):
 @pytest.mark.parametrize("chunk", ["64K", "3M", "64M"])
 @pytest.mark.parametrize("direct", [0, 1])
 def test_every_kind_of_tile_goes_through_the_drivers_checkpoint(start, chunk, direct):
-    app = start(GPUCKPT_CHUNK_SIZE=chunk, GPUCKPT_DIRECT=direct, GPUCKPT_VERIFY=1)
+    path = {"GPUCKPT_DIRECT": direct, "GPUCKPT_STREAMS": 1 if direct else 3}
+    app = start(GPUCKPT_CHUNK_SIZE=chunk, GPUCKPT_VERIFY=1, **path)
     address = app(Cuda.holding, data := mixed())
     cycle(app)
     back = status(app)["last_resume"]

@@ -53,10 +53,9 @@ impl Kernels {
             .try_for_each(|jobs| self.launch(self.encode, jobs, output, misfit, stream))
     }
 
-    /// Queues on the legacy stream the decoding of tiles that start with their code.
-    pub fn decode(&self, jobs: &[Job]) -> Result<(), CallError> {
-        jobs.chunks(BATCH_JOBS)
-            .try_for_each(|jobs| self.launch(self.decode, jobs, 0, 0, Stream::LEGACY))
+    /// Queues the decoding of tiles that start with their code.
+    pub fn decode(&self, jobs: &[Job], stream: Stream) -> Result<(), CallError> {
+        jobs.chunks(BATCH_JOBS).try_for_each(|jobs| self.launch(self.decode, jobs, 0, 0, stream))
     }
 
     fn launch(

@@ -1,6 +1,6 @@
 //! Copies to the device straight from host memory that is pinned on the way.
 
-use crate::{CallError, Code, Context, Driver, Span, across_mappings, stream::OwnStream};
+use crate::{CallError, Code, Context, Driver, Span, Stream, across_mappings, stream::OwnStream};
 use std::ops::Range;
 
 /// The spans of one buffer that are still pinned. While there are any, the buffer must stay where
@@ -53,6 +53,11 @@ impl<'a> Direct<'a> {
     ) -> Result<Self, CallError> {
         let stream = OwnStream::new(driver)?;
         Ok(Self { driver, context, stream, memory, pins })
+    }
+
+    /// Its stream, for work that must follow a copy.
+    pub fn stream(&self) -> Stream {
+        self.stream.handle
     }
 
     /// Pins whole pages of the memory.

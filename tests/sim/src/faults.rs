@@ -10,7 +10,8 @@ struct Script {
     calls: u64,
     /// By the call's number.
     failures: BTreeMap<u64, u32>,
-    paused: bool,
+    /// The number of the first call that waits.
+    paused_from: Option<u64>,
 }
 
 /// By function. `*` counts every call.
@@ -24,7 +25,8 @@ pub fn intercept(name: &str) -> CuResult {
         script.calls += 1;
         script.failures.remove(&script.calls)
     });
-    UNPAUSED.wait_while(&mut scripts, |scripts| scripts[name].paused);
+    let number = scripts[name].calls;
+    UNPAUSED.wait_while(&mut scripts, |all| all[name].paused_from.is_some_and(|n| n <= number));
     failures.into_iter().flatten().next().map_or(Ok(()), |number| Err(code(number)))
 }
 
@@ -42,10 +44,10 @@ extern "C" fn simFail(name: Text, nth: u64, code: u32) {
     });
 }
 
-/// Makes calls of a function wait, or go on.
+/// Makes calls of a function wait, from the `nth` on, counted from 1. 0 lets all go on.
 #[unsafe(no_mangle)]
-extern "C" fn simPause(name: Text, paused: bool) {
-    script(name, |script| script.paused = paused);
+extern "C" fn simPause(name: Text, nth: u64) {
+    script(name, |script| script.paused_from = (nth > 0).then_some(script.calls + nth));
     UNPAUSED.notify_all();
 }
 

@@ -1,6 +1,7 @@
 //! Copies between one device and its image.
 
 mod download;
+mod feed;
 mod frontier;
 mod relocate;
 mod upload;

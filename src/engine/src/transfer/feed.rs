@@ -1,0 +1,124 @@
+//! Shares the chunks of an upload among its streams, each of which decodes what it has sent.
+
+use super::frontier::Frontier;
+use crate::{Cause, plan::Chunk, store::ImageFile};
+use gpuckpt_codec::{Job, Kernels};
+use gpuckpt_cuda::{CallError, Context, Direct, Driver, Lane, Pins, Stream};
+use gpuckpt_image::{Reader, Stager};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// How much of the image is pinned at a time. The lanes get one turn for each such span.
+const SPAN: usize = 32 << 20;
+/// So many tiles are worth a launch of the decoder.
+const DECODE_BATCH: usize = 64;
+
+/// A stream ends early if the mapping does, and leaves it to the mapping job to return that failure.
+pub(super) struct Feed<'a> {
+    queue: Mutex<&'a [Chunk<'a>]>,
+    image: &'a [u8],
+    file: Option<(&'a ImageFile, Reader)>,
+    kernels: Option<&'a Kernels>,
+    frontier: &'a Frontier,
+    /// The driver holds every other call while it pins, and its lock is not fair. This one is.
+    pinning: RwLock<()>,
+    copied: &'a AtomicU64,
+    direct: AtomicU64,
+}
+
+impl<'a> Feed<'a> {
+    /// The bytes come from `file` if there is one, and otherwise from `image`.
+    pub fn new(
+        chunks: &'a [Chunk<'a>],
+        image: &'a [u8],
+        file: Option<(&'a ImageFile, Reader)>,
+        kernels: Option<&'a Kernels>,
+        frontier: &'a Frontier,
+        copied: &'a AtomicU64,
+    ) -> Self {
+        let (queue, pinning, direct) = (Mutex::new(chunks), RwLock::new(()), AtomicU64::new(0));
+        Self { queue, image, file, kernels, frontier, pinning, copied, direct }
+    }
+
+    pub fn direct_bytes(&self) -> u64 {
+        self.direct.load(Relaxed)
+    }
+
+    /// Sends chunks from the image itself, until it returns a span that could not be pinned.
+    pub fn directly(
+        &self,
+        driver: &Driver,
+        context: Context,
+        pins: &mut Pins,
+    ) -> Result<&'a [Chunk<'a>], Cause> {
+        let (mut direct, mut coded) = (Direct::new(driver, context, self.image, pins)?, Vec::new());
+        let unpinnable = 'spans: loop {
+            let Some(span) = self.take(SPAN) else { break &[][..] };
+            let turn = self.pinning.write();
+            let pinned = direct.pin(span[0].range.start..span[span.len() - 1].range.end);
+            RwLockWriteGuard::unlock_fair(turn);
+            if let Err(error) = pinned {
+                tracing::warn!("the image goes through the ring, since {error}");
+                break span;
+            }
+            for chunk in span {
+                if !self.frontier.wait_for(chunk.end()) {
+                    break 'spans &[];
+                }
+                direct.upload(chunk.range.start, &chunk.targets())?;
+                self.direct.fetch_add(chunk.range.len() as u64, Relaxed);
+                self.note_sent(chunk, &mut coded, direct.stream())?;
+            }
+        };
+        self.decode(&mut coded, direct.stream())?;
+        Ok(direct.finish().map(|()| unpinnable)?)
+    }
+
+    /// Sends `first`, then further chunks, through the slots of a lane.
+    pub fn through(&self, lane: &mut Lane, first: &'a [Chunk<'a>]) -> Result<(), Cause> {
+        let (mut stager, mut coded) = (Stager::default(), Vec::new());
+        let mut turn = self.pinning.read();
+        for chunk in first.iter().chain(std::iter::from_fn(|| self.take(1)).flatten()) {
+            let slot = &mut lane.slot()?[..chunk.range.len()];
+            let is_mapped = RwLockReadGuard::unlocked(&mut turn, || {
+                match &self.file {
+                    Some((file, open)) => {
+                        open.read(chunk.range.start, slot).map_err(file.cannot_read())?
+                    }
+                    None => stager.copy(slot, &self.image[chunk.range.clone()]),
+                }
+                Ok::<_, Cause>(self.frontier.wait_for(chunk.end()))
+            });
+            if !is_mapped? {
+                break;
+            }
+            lane.upload(&chunk.targets())?;
+            self.note_sent(chunk, &mut coded, lane.stream())?;
+        }
+        Ok(self.decode(&mut coded, lane.stream())?)
+    }
+
+    /// The chunks that start within the next `bytes` of the image. There is at least one.
+    fn take(&self, bytes: usize) -> Option<&'a [Chunk<'a>]> {
+        let mut queue = self.queue.lock();
+        let end = queue.first()?.range.start + bytes;
+        let count = queue.partition_point(|chunk| chunk.range.start < end);
+        queue.split_off(..count)
+    }
+
+    fn note_sent(
+        &self,
+        chunk: &Chunk,
+        coded: &mut Vec<Job>,
+        stream: Stream,
+    ) -> Result<(), CallError> {
+        self.copied.fetch_add(chunk.raw_bytes(), Relaxed);
+        coded.extend(chunk.jobs());
+        if coded.len() < DECODE_BATCH { Ok(()) } else { self.decode(coded, stream) }
+    }
+
+    fn decode(&self, coded: &mut Vec<Job>, stream: Stream) -> Result<(), CallError> {
+        let jobs = std::mem::take(coded);
+        self.kernels.map_or(Ok(()), |kernels| kernels.decode(&jobs, stream))
+    }
+}
