@@ -4,8 +4,8 @@ use gpuckpt_cuda::{Device, Driver};
 use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
 use std::fs;
 
-/// More streams than this gain nothing on a PCIe 5 link.
-const MAX_STREAMS: usize = 12;
+/// So many keep a PCIe 5 link busy. The way out needs more of them than the way back.
+const MAX_STREAMS: usize = 15;
 /// So many cores copy as fast as the driver pins.
 const RING_CORES: usize = 6;
 
