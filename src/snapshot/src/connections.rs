@@ -3,6 +3,7 @@
 //! One to a client is closed, since the client will be gone. One between the server's own processes,
 //! as `torch.distributed` has, must be saved.
 
+use crate::links::descriptors;
 use gpuckpt_control::{Failure, Target};
 use std::{collections::BTreeSet, fs};
 
@@ -10,10 +11,7 @@ const ESTABLISHED: &str = "01";
 
 /// Whether the connections are to be saved. Fails if there are some of each kind.
 pub(crate) fn must_be_saved(root: Target, tree: &[Target]) -> Result<bool, Failure> {
-    let descriptors = tree.iter().filter_map(|process| fs::read_dir(process.path("fd")).ok());
-    let links =
-        descriptors.flatten().flatten().filter_map(|entry| fs::read_link(entry.path()).ok());
-    let open = BTreeSet::from_iter(links.map(|link| link.display().to_string()));
+    let open = BTreeSet::from_iter(descriptors(tree).map(|link| link.to.display().to_string()));
     let tables =
         ["net/tcp", "net/tcp6"].map(|file| fs::read_to_string(root.path(file)).unwrap_or_default());
     let ports = |line: &str| {

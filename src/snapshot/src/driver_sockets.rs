@@ -2,6 +2,7 @@
 //! it is checkpointed. A copy in a new namespace gets one with its own name, since the original or an
 //! earlier copy may have the old one.
 
+use crate::links::{Link, links};
 use gpuckpt_control::Target;
 use rustix::{
     fs::{OFlags, fcntl_getfl, fstat},
@@ -11,7 +12,7 @@ use rustix::{
 use serde::{Deserialize, Serialize};
 use std::{
     collections::BTreeMap,
-    fs, io,
+    io,
     os::fd::{AsRawFd, OwnedFd},
 };
 
@@ -36,13 +37,10 @@ pub(crate) fn find(tree: &[Target]) -> Vec<DriverSocket> {
     for &process in tree {
         let handle =
             Pid::from_raw(process.0.cast_signed()).map(|pid| pidfd_open(pid, PidfdFlags::empty()));
-        let entries = fs::read_dir(process.path("fd")).into_iter().flatten().flatten();
-        let sockets = entries.filter(|entry| {
-            fs::read_link(entry.path())
-                .is_ok_and(|link| link.to_string_lossy().starts_with("socket:"))
-        });
-        let copy = |entry: fs::DirEntry| {
-            let number = entry.file_name().to_str()?.parse().ok()?;
+        let sockets =
+            links(process, "fd").filter(|link| link.to.to_string_lossy().starts_with("socket:"));
+        let copy = |link: Link| {
+            let number = link.path.file_name()?.to_str()?.parse().ok()?;
             pidfd_getfd(handle.as_ref()?.as_ref().ok()?, number, PidfdGetfdFlags::empty()).ok()
         };
         found.extend(

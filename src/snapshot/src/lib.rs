@@ -10,6 +10,7 @@
 mod connections;
 mod criu;
 mod driver_sockets;
+mod links;
 mod machine;
 mod manifest;
 mod monitors;

@@ -1,13 +1,12 @@
 //! What CRIU is known to reject, with the remedy for each.
 
+use crate::links::links;
 use gpuckpt_control::{Failure, Target};
 use std::fs;
 
 /// What a process has open or mapped.
 fn held(process: Target) -> Vec<String> {
-    let descriptors = fs::read_dir(process.path("fd")).into_iter().flatten().flatten();
-    let open = descriptors
-        .filter_map(|entry| Some(fs::read_link(entry.path()).ok()?.display().to_string()));
+    let open = links(process, "fd").map(|link| link.to.display().to_string());
     let maps =
         String::from_utf8_lossy(&fs::read(process.path("maps")).unwrap_or_default()).into_owned();
     open.chain(maps.lines().filter_map(|line| line.split_whitespace().nth(5).map(String::from)))

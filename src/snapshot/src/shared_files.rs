@@ -3,7 +3,7 @@
 //! CRIU expects to find them at the restore. It also needs the extra links that it has made at the
 //! dump, and removes those as it goes, so by itself it could restore such a tree only once.
 
-use crate::Folder;
+use crate::{Folder, links::links};
 use gpuckpt_control::Target;
 use serde::{Deserialize, Serialize};
 use std::{
@@ -32,12 +32,9 @@ pub(crate) fn take_turn() -> Option<File> {
 
 /// The inodes in `/dev/shm` that a process has open or mapped.
 fn used_by(process: Target) -> impl Iterator<Item = u64> {
-    let links = ["fd", "map_files"]
-        .into_iter()
-        .filter_map(move |folder| fs::read_dir(process.path(folder)).ok());
-    let links = links.flatten().flatten().map(|entry| entry.path());
-    let shared = links.filter(|link| fs::read_link(link).is_ok_and(|file| file.starts_with(SHM)));
-    shared.filter_map(|link| fs::metadata(link).ok()).map(|file| file.ino())
+    let all = links(process, "fd").chain(links(process, "map_files"));
+    let shared = all.filter(|link| link.to.starts_with(SHM));
+    shared.filter_map(|link| fs::metadata(link.path).ok()).map(|file| file.ino())
 }
 
 /// Copies those of the frozen `tree` into the snapshot.

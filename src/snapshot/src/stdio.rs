@@ -1,7 +1,7 @@
 //! A server's standard streams lead out of its tree: to a terminal, a log or a supervisor. A restored
 //! copy gets new ones in their place.
 
-use crate::Manifest;
+use crate::{Manifest, links::descriptors};
 use gpuckpt_control::Target;
 use serde::{Deserialize, Serialize};
 use std::{
@@ -59,12 +59,9 @@ pub(crate) fn inherit(outlets: &[Outlet]) -> impl Iterator<Item = String> {
 
 /// A descriptor's link in `/proc` has the permissions of the way that it is open.
 fn has_both_ends(tree: &[Target], pipe: &Path) -> bool {
-    let descriptors = tree.iter().filter_map(|process| fs::read_dir(process.path("fd")).ok());
-    let ends = descriptors
-        .flatten()
-        .flatten()
-        .filter(|entry| fs::read_link(entry.path()).is_ok_and(|link| link == pipe));
-    let modes =
-        ends.filter_map(|entry| entry.metadata().ok()).map(|link| link.permissions().mode());
+    let ends = descriptors(tree).filter(|link| link.to == pipe);
+    let modes = ends
+        .filter_map(|link| fs::symlink_metadata(link.path).ok())
+        .map(|link| link.permissions().mode());
     modes.fold(0, |all, mode| all | mode) & 0o600 == 0o600
 }
