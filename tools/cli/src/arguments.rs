@@ -59,10 +59,8 @@ pub enum Command {
         /// The folder that its image file has been moved to
         #[arg(long, value_name = "DIR", value_parser = path())]
         from: Option<PathBuf>,
-        /// If the GPU is full, wait for room: for 10 minutes, or as in --wait=30s
-        #[arg(long, value_name = "TIME", value_parser = timeout)]
-        #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "10m")]
-        wait: Option<Duration>,
+        #[command(flatten)]
+        room: Room,
         /// Come back on another GPU of the same type, each by its index or UUID in nvidia-smi
         #[arg(long, value_name = "OLD=NEW", value_parser = device_map)]
         device_map: Vec<DeviceMap>,
@@ -129,13 +127,19 @@ pub struct RestoreArguments {
     /// Where snapshots from S3 are kept
     #[arg(long, value_name = "DIR", value_parser = path(), default_value = "/var/cache/gpuckpt")]
     pub cache: PathBuf,
+    #[command(flatten)]
+    pub room: Room,
+    /// Start on another GPU of the same type, each by its index or UUID in nvidia-smi
+    #[arg(long, value_name = "OLD=NEW", value_parser = device_map)]
+    pub device_map: Vec<DeviceMap>,
+}
+
+#[derive(Args)]
+pub struct Room {
     /// If the GPU is full, wait for room: for 10 minutes, or as in --wait=30s
     #[arg(long, value_name = "TIME", value_parser = timeout)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "10m")]
     pub wait: Option<Duration>,
-    /// Start on another GPU of the same type, each by its index or UUID in nvidia-smi
-    #[arg(long, value_name = "OLD=NEW", value_parser = device_map)]
-    pub device_map: Vec<DeviceMap>,
 }
 
 #[derive(Clone)]

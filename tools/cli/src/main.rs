@@ -67,10 +67,10 @@ fn execute(command: Command, attached: &mut Option<Tender>) -> Result<Output, Fa
                 None,
             )
         }
-        Command::Resume { targets, from, wait, device_map, timeout, force } => {
+        Command::Resume { targets, from, room, device_map, timeout, force } => {
             let device_map = device_map.into_iter().flat_map(|pairs| pairs.0).collect();
             let timeout_ms = milliseconds(timeout);
-            change(&targets, &Request::Resume { timeout_ms, force, device_map, from }, wait)
+            change(&targets, &Request::Resume { timeout_ms, force, device_map, from }, room.wait)
         }
         Command::Status { targets } => {
             let statuses = choose(&targets)?;

@@ -45,7 +45,7 @@ pub fn take(pid: u32, folder: PathBuf, leave_running: bool) -> Result<Output, Fa
 
 /// Also returns the server's parent, which is a child of this process.
 pub fn restore(arguments: RestoreArguments) -> Result<(Output, Target), Failure> {
-    let RestoreArguments { source, cache, log, wait, device_map, .. } = arguments;
+    let RestoreArguments { source, cache, log, room, device_map, .. } = arguments;
     let (start, machine) = (Instant::now(), nvml::machine()?);
     let output = match &log {
         Some(path) => File::options().append(true).create(true).mode(0o640).open(path),
@@ -70,7 +70,7 @@ pub fn restore(arguments: RestoreArguments) -> Result<(Output, Target), Failure>
         machine,
         device_map,
         output,
-        carry_out: &|request: &Request, pids: &[u32]| carry_out(request, pids, wait),
+        carry_out: &|request: &Request, pids: &[u32]| carry_out(request, pids, room.wait),
     })?;
     let (pid, seconds) = (restored.pid, start.elapsed().as_secs_f64());
     let place = if restored.has_namespace { ", in a new pid namespace" } else { "" };
