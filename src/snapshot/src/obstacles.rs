@@ -18,6 +18,11 @@ pub(crate) fn gpu_file(process: Target) -> Option<String> {
     held(process).into_iter().find(|file| file.starts_with("/dev/nvidia"))
 }
 
+/// Whether its session began outside its pid namespace, where the kernel shows the leader as 0.
+fn has_foreign_session(process: Target) -> bool {
+    process.status_field("NSsid:").is_some_and(|ids| ids.split_whitespace().last() == Some("0"))
+}
+
 /// Lists every obstacle in the `tree`. The processes that are `to_be_freed` may still hold the GPU.
 pub(crate) fn check(tree: &[Target], to_be_freed: &[u32]) -> Result<(), Failure> {
     let mut found = Vec::new();
@@ -35,6 +40,12 @@ pub(crate) fn check(tree: &[Target], to_be_freed: &[u32]) -> Result<(), Failure>
                  after CUDA or NVML had started, have the server spawn it; otherwise have it close the file)"
             ));
         }
+    }
+    if let Some(Target(pid)) = tree.iter().find(|&&process| has_foreign_session(process)) {
+        found.push(format!(
+            "the session of process {pid} began outside its pid namespace, as under nsenter or \
+             unshare (start it with `setsid`, and redirect its standard streams in there)"
+        ));
     }
     match found.is_empty() {
         true => Ok(()),
