@@ -1,8 +1,10 @@
 """A server is saved with the real CRIU, and started again."""
 
+import fcntl
 import json
 import os
 import pty
+import shlex
 import shutil
 import signal
 import socket
@@ -13,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers import await_end
+from tests.servers import CRIU, Server, await_end
 from tests.support import eventually, socket_name
 from tools.devkit import product
 from tools.devkit.cuda import MiB
@@ -22,6 +24,9 @@ from tools.devkit.product import descendants, gpuckpt
 IO_URING = (
     "import ctypes, os; ctypes.CDLL(None).syscall(425, 1, bytes(120)); os.set_inheritable(3, True)"
 )
+REOPEN_STREAMS = """for fd in range(3):
+    os.dup2(os.open(os.readlink(f"/proc/self/fd/{fd}"), os.O_RDWR | os.O_APPEND), fd)"""
+SHELL = ["sh", "-c", '"$@"; exit', "shell"]
 
 
 @pytest.fixture
@@ -38,6 +43,29 @@ def snapshot_and_end(server, folder):
     tree = descendants(server.pid)
     gpuckpt("snapshot", server.pid, "--to", folder)
     await_end(tree)
+
+
+def start_in_container(servers, *launcher):
+    """The server is pid 2 there, under an init that ends with it."""
+    unshare = ["unshare", "--pid", "--fork", "--mount-proc"]
+    outer = servers.start(launcher=[*unshare, *SHELL, *launcher])
+    return Server(descendants(outer.pid)[2], outer.log)
+
+
+def snapshot_from_inside(server, folder):
+    enter = ["nsenter", "--target", str(server.pid), "--pid", "--mount", "--root", "--wd"]
+    command = [*enter, product.COMMAND, "snapshot", "2", "--to", folder]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def crius_links():
+    """Those that are there while no dump or restore is under way."""
+    shared = os.open("/dev/shm", os.O_RDONLY)
+    try:
+        fcntl.flock(shared, fcntl.LOCK_EX)
+        return [name for name in os.listdir(shared) if name.startswith("link_remap.")]
+    finally:
+        os.close(shared)
 
 
 def test_a_server_is_restored_many_times_and_from_a_moved_folder(servers, folder, tmp_path, on_gpu):
@@ -119,14 +147,15 @@ def test_output_that_led_out_of_the_tree_goes_to_the_new_log(servers, folder, ki
         "stdout": theirs,
         "stderr": theirs,
     }
-    if "terminal" in kind:
-        shell = ["sh", "-mc", '"$@" & wait', "shell"] * ("shell" in kind)
-        command = ["setsid", "--ctty", *shell, *command]
+    # Each has a new session, since CRIU may be unable to save the one that the tests run in.
+    shells = {"terminal": [], "shell's terminal": ["sh", "-mc", '"$@" & wait', "shell"]}
+    shell = shells.get(kind, SHELL)
+    command = ["setsid", *["--ctty"] * ("terminal" in kind), *shell, *command]
     with subprocess.Popen(command, env=product.environment(False), **streams) as process:
         original = servers.adopt(process.pid, None)
         os.close(theirs)
         assert os.read(ours, 100).startswith(b"ready")
-        root = descendants(process.pid)["shell" in kind]
+        root = descendants(process.pid)[bool(shell)]
         try:
             gpuckpt("snapshot", root, "--to", folder)
         finally:
@@ -149,6 +178,49 @@ def test_an_io_uring_is_named_first_and_its_remedy_works(servers, folder):
     assert "Bad file descriptor" in denied.stderr
     snapshot_and_end(server := servers.start(options=["--no-io-uring"]), folder)
     assert len(servers.restore(folder).ask()) == 24
+
+
+def test_a_session_from_another_pid_namespace_is_named_first(servers, folder):
+    server = start_in_container(servers)
+    refusals = {
+        server.pid: product.run("snapshot", server.pid, "--to", folder),
+        2: snapshot_from_inside(server, folder),
+    }
+    for pid, refused in refusals.items():
+        assert refused.returncode == 1 and not folder.exists()
+        assert f"session of process {pid} began" in refused.stderr and "`setsid`" in refused.stderr
+    assert gpuckpt("status", "--tree", server.pid)[0]["cycles"] == 0
+
+
+def test_a_snapshot_is_whole_when_the_container_ends_with_the_server(servers, folder):
+    server = start_in_container(servers, "setsid", *after(REOPEN_STREAMS))
+    saved = snapshot_from_inside(server, folder)
+    assert saved.returncode in (0, -signal.SIGKILL), saved.stderr
+    assert crius_links() == []
+    assert servers.restore(folder).ask() == servers.start().ask()
+
+
+def test_a_killed_criu_leaves_nothing_in_the_way_of_the_next_snapshot(servers, folder, tmp_path):
+    scripts = {
+        "criu": f'VICTIM=$$ exec {shlex.quote(CRIU)} "$@" --action-script "${{0%/*}}/killer"',
+        "killer": '[ "$CRTOOLS_SCRIPT_ACTION" != post-dump ] || kill -9 "$VICTIM"',
+    }
+    for name, text in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o700)
+    server, env = servers.start(), {**os.environ, "GPUCKPT_CRIU": str(tmp_path / "criu")}
+    failed = product.run("snapshot", server.pid, "--to", folder, env=env)
+    assert "SIGKILL" in failed.stderr and failed.stderr.endswith("The server runs on\n")
+    assert crius_links() == []
+    gpuckpt("snapshot", server.pid, "--to", folder, "--leave-running")
+    assert servers.restore(folder).ask() == server.ask()
+
+
+def test_a_restore_that_fails_early_leaves_nothing_in_the_way_of_the_next_snapshot(servers, folder):
+    snapshot_and_end(servers.start(), folder)
+    failed = product.run("restore", folder, env={**os.environ, "TMPDIR": "/none"})
+    assert 'cannot make a folder in "/none"' in failed.stderr
+    assert crius_links() == []
 
 
 @pytest.mark.sim

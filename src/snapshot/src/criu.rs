@@ -24,6 +24,8 @@ const NOISE: [&str; 5] = [
     "Pre-dumping",
 ];
 const MAX_REASONS: usize = 4;
+const OLD_LINK: &str = "an earlier run of CRIU has left link_remap.* files in that folder; remove \
+                        them, unless another tool's checkpoint needs them";
 
 /// A CRIU that is new enough.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -101,7 +103,11 @@ fn reasons(log: &str, stderr: &str) -> Option<String> {
     let lines =
         stderr.lines().filter(|line| !line.is_empty() && !line.contains("Warn  (")).chain(errors);
     let lines = lines.filter(|line| !NOISE.iter().any(|noise| line.contains(noise)));
-    Some(Vec::from_iter(lines.take(MAX_REASONS)).join("; ")).filter(|text| !text.is_empty())
+    let mut lines = Vec::from_iter(lines.take(MAX_REASONS));
+    if lines.iter().any(|line| line.contains("Can't link remap") && line.ends_with("File exists")) {
+        lines.push(OLD_LINK);
+    }
+    Some(lines.join("; ")).filter(|text| !text.is_empty())
 }
 
 #[cfg(test)]
@@ -113,5 +119,13 @@ mod tests {
         let expected = "it needs root; Error (criu/sk-unix.c:2): unix: External";
         assert_eq!(super::reasons(log, "it needs root\n").unwrap(), expected);
         assert_eq!(super::reasons("", ""), None);
+    }
+
+    #[test]
+    fn a_link_that_is_in_the_way_comes_with_its_remedy() {
+        let error = "Error (criu/files-reg.c:1159): Can't link remap to /dev/shm/sem.aczS5F";
+        let reasons = |cause| super::reasons(&format!("{error}: {cause}\n"), "").unwrap();
+        assert!(reasons("File exists").ends_with(super::OLD_LINK));
+        assert!(reasons("Permission denied").ends_with("denied"));
     }
 }

@@ -5,8 +5,8 @@
 //! namespace, with a `/proc` and a `/dev/shm` of its own.
 
 use crate::{
-    Folder, Tender, cannot, criu::Criu, driver_sockets::DriverSocket, shared_files, stdio,
-    terminal::Terminal,
+    Folder, Manifest, Tender, cannot, criu::Criu, driver_sockets::DriverSocket, shared_files,
+    stdio, terminal::Terminal,
 };
 use gpuckpt_control::{Failure, Target};
 use nix::{
@@ -80,11 +80,17 @@ impl Orders {
             let last = manifest.ids.iter().max().unwrap_or(&1);
             let _ = fs::write("/proc/sys/kernel/ns_last_pid", last.to_string());
         }
-        shared_files::restore(&manifest.shared_files, &self.folder)
-            .map_err(cannot("fill", shared_files::SHM))?;
+        let root = shared_files::restore(&manifest.shared_files, &self.folder)
+            .map_err(cannot("fill", shared_files::SHM))
+            .and_then(|()| self.run_criu(&manifest));
+        shared_files::remove_links(&manifest.shared_files);
+        root
+    }
+
+    fn run_criu(&self, manifest: &Manifest) -> Result<(u32, Option<Terminal>), Failure> {
         let work = tempfile::tempdir().map_err(cannot("make a folder in", env::temp_dir()))?;
         let (mut command, pid_file) = (
-            self.criu.command("restore", &self.folder, &manifest, work.path()),
+            self.criu.command("restore", &self.folder, manifest, work.path()),
             work.path().join("pid"),
         );
         let output =
@@ -104,9 +110,7 @@ impl Orders {
             Failure::refusal(format!("cannot make the driver's socket: {error}"))
         })?;
         command.args(sockets.iter().map(|(_, option)| option));
-        let restored = self.criu.run(command.stdout(output), work.path());
-        shared_files::remove_links(&manifest.shared_files);
-        restored?;
+        self.criu.run(command.stdout(output), work.path())?;
         let pid = fs::read_to_string(&pid_file).map_err(cannot("read", &pid_file))?;
         Ok((pid.trim().parse().map_err(cannot("read", &pid_file))?, terminal))
     }

@@ -34,7 +34,10 @@ fn seal(root: Target, folder: &Folder) -> io::Result<()> {
     if root.own_name()?.0 == Target(std::process::id()).own_name()?.0 {
         manifest.ids = tree.iter().flat_map(|process| process.threads()).map(|id| id.0).collect();
     }
-    manifest.shared_files = shared_files::save(&tree, folder)?;
+    manifest.shared_files = shared_files::find(&tree);
+    shared_files::save(&manifest.shared_files, folder)?;
+    // In a container that ends with the server, the command does not outlive the dump.
+    shared_files::remove_links(&manifest.shared_files);
     manifest.write(&folder.draft())?;
     for entry in fs::read_dir(folder.criu())? {
         File::open(entry?.path())?.sync_all()?;

@@ -37,8 +37,8 @@ fn used_by(process: Target) -> impl Iterator<Item = u64> {
     shared.filter_map(|link| fs::metadata(link.path).ok()).map(|file| file.ino())
 }
 
-/// Copies those of the frozen `tree` into the snapshot.
-pub(crate) fn save(tree: &[Target], folder: &Folder) -> io::Result<Vec<SharedFile>> {
+/// Those that the `tree` uses.
+pub(crate) fn find(tree: &[Target]) -> Vec<SharedFile> {
     let used = BTreeSet::from_iter(tree.iter().copied().flat_map(used_by));
     let mut files = BTreeMap::new();
     for entry in fs::read_dir(SHM).into_iter().flatten().flatten() {
@@ -54,11 +54,16 @@ pub(crate) fn save(tree: &[Target], folder: &Folder) -> io::Result<Vec<SharedFil
             files.entry(file.ino()).or_insert(new).names.push(name);
         }
     }
-    for (place, file) in files.values().enumerate() {
+    files.into_values().collect()
+}
+
+/// Copies them into the snapshot, while their tree is frozen.
+pub(crate) fn save(files: &[SharedFile], folder: &Folder) -> io::Result<()> {
+    for (place, file) in files.iter().enumerate() {
         copy(&Path::new(SHM).join(&file.names[0]), &folder.shm().join(place.to_string()))?
             .sync_all()?;
     }
-    Ok(files.into_values().collect())
+    Ok(())
 }
 
 /// Puts them back, in the place of any with the same names.
@@ -75,7 +80,7 @@ pub(crate) fn restore(files: &[SharedFile], folder: &Folder) -> io::Result<()> {
     Ok(())
 }
 
-/// Removes the links that CRIU has left.
+/// Removes CRIU's links. One that stays makes later dumps on this host fail.
 pub(crate) fn remove_links(files: &[SharedFile]) {
     let links =
         files.iter().flat_map(|file| &file.names).filter(|name| name.starts_with(CRIUS_LINK));

@@ -161,9 +161,9 @@ fn dump(job: &Take, criu: &Criu, tree: &[Target], manifest: &mut Manifest) -> Re
         .stderr(Stdio::piped());
     seal::arrange(&mut command, job.root, folder).map_err(cannot("find", "/proc/self/exe"))?;
     let _turn = shared_files::take_turn();
-    criu.run(&mut command, work.path())?;
+    criu.run(&mut command, work.path())
+        .inspect_err(|_| shared_files::remove_links(&shared_files::find(tree)))?;
     *manifest = folder.read()?;
-    shared_files::remove_links(&manifest.shared_files);
     Ok(())
 }
 
