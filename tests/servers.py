@@ -1,6 +1,7 @@
 """Starts and asks tests/programs/server.py, and the copies of it that CRIU restores."""
 
 import contextlib
+import fcntl
 import functools
 import os
 import shutil
@@ -22,6 +23,17 @@ def criu_works():
         is_new = int(version.split()[1].split(".")[0]) >= 4
         return is_new and subprocess.run([CRIU, "check"], capture_output=True).returncode == 0
     return False
+
+
+@contextlib.contextmanager
+def crius_turn():
+    """Keeps other dumps and restores waiting, since CRIU's links have the same names in each."""
+    shared = os.open("/dev/shm", os.O_RDONLY)
+    try:
+        fcntl.flock(shared, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(shared)
 
 
 class Server:

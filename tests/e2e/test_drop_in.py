@@ -2,14 +2,13 @@
 
 import contextlib
 import ctypes
-import fcntl
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.servers import CRIU, await_end
+from tests.servers import CRIU, await_end, crius_turn
 from tests.support import await_rest, await_state, cycle, eventually, fill, intact, status
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
@@ -164,9 +163,7 @@ def test_crius_own_plugin_dumps_and_restores_a_server(servers, tmp_path, on_gpu,
         servers.start(GPUCKPT_STORE=tmp_path / "gpu" if to_file else ""),
     )
     tree = descendants(server.pid)
-    # Other tests' dumps would use the same names for their links.
-    servers.callback(os.close, turn := os.open("/dev/shm", os.O_RDONLY))
-    fcntl.flock(turn, fcntl.LOCK_EX)
+    servers.enter_context(crius_turn())
     criu("dump", "--tree", str(server.pid), "--leave-running")
     assert server.ask() == undisturbed.ask()
     criu("dump", "--tree", str(server.pid))

@@ -1,6 +1,5 @@
 """A server is saved with the real CRIU, and started again."""
 
-import fcntl
 import json
 import os
 import pty
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers import CRIU, Server, await_end
+from tests.servers import CRIU, Server, await_end, crius_turn
 from tests.support import eventually, socket_name
 from tools.devkit import product
 from tools.devkit.cuda import MiB
@@ -60,12 +59,8 @@ def snapshot_from_inside(server, folder):
 
 def crius_links():
     """Those that are there while no dump or restore is under way."""
-    shared = os.open("/dev/shm", os.O_RDONLY)
-    try:
-        fcntl.flock(shared, fcntl.LOCK_EX)
-        return [name for name in os.listdir(shared) if name.startswith("link_remap.")]
-    finally:
-        os.close(shared)
+    with crius_turn():
+        return list(Path("/dev/shm").glob("link_remap.*"))
 
 
 def test_a_server_is_restored_many_times_and_from_a_moved_folder(servers, folder, tmp_path, on_gpu):
