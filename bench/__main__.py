@@ -6,9 +6,10 @@ import os
 import platform
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-from bench import cold_start, cycles, disk, link, overhead, savings, tables
+from bench import cold_start, cycles, disk, link, overhead, savings, swap, tables
 from bench.workloads import ROWS
 from tools.devkit.cuda import Cuda, CudaError
 
@@ -27,7 +28,7 @@ def machine() -> cycles.Json:
 
 def main() -> None:
     others = {**overhead.MEASUREMENTS, **savings.MEASUREMENTS}
-    others |= {"cold_start": cold_start.measure, "disk": disk.measure}
+    others |= {"cold_start": cold_start.measure, "disk": disk.measure, "swap": swap.measure}
     known = [*ROWS, *others]
     parser = argparse.ArgumentParser("python3 -m bench", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(known)} (default: all)")
@@ -77,4 +78,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # The programs must find no keeper but the benchmark's own.
+    with tempfile.TemporaryDirectory() as os.environ["GPUCKPT_RUNTIME_DIR"]:
+        main()

@@ -18,6 +18,7 @@ from typing import Any
 
 from bench.cycles import Json, by_driver, timed
 from tools.devkit.cuda import Cuda
+from tools.devkit.keeper import Keeper
 from tools.devkit.product import (
     COMMAND,
     adopting_orphans,
@@ -47,7 +48,7 @@ class Server:
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
                 [COMMAND, "run", "--no-io-uring", "--", *program],
-                env=environment(False),
+                env=environment(False, GPUCKPT_KEEPER=1),
                 start_new_session=True,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -124,17 +125,25 @@ def by_snapshot() -> tuple[Json, list[Any]]:
         if gpu_used_mib() > idle:
             raise RuntimeError("the server has not left the GPU")
 
-        def restore() -> None:
+        def restore(name: str) -> None:
             report = gpuckpt("restore", folder, "--log", server.log)
-            server.tree, result["criu"] = [report["pid"]], report["criu_seconds"]
-            result["resume"] = report["processes"][0]["last_resume"]["seconds"]
+            server.tree, resume = [report["pid"]], report["processes"][0]["last_resume"]
+            result[f"{name}_parts"] = {"criu": report["criu_seconds"], "resume": resume["seconds"]}
+            if bool(resume["keeper_bytes"]) != (name == "staged"):
+                raise RuntimeError(f"the keeper has uploaded {resume['keeper_bytes']} bytes")
 
-        for name in ("cold", "warm"):
-            result["bytes"] = set_cache(folder, warm=name == "warm")
-            result[name], answers = server.first_answer(restore)
+        def measure_restore(name: str) -> None:
+            result["bytes"] = set_cache(folder, warm=name != "cold")
+            result[name], answers = server.first_answer(lambda: restore(name))
             server.end()
             if answers != expected:
                 raise RuntimeError(f"the {name} restore has changed an answer")
+
+        measure_restore("cold")
+        measure_restore("warm")
+        with Keeper():
+            result["stage"] = timed(gpuckpt, "keeper", "stage", folder)[0]
+            measure_restore("staged")
         result["criu_bytes"] = set_cache(folder / "criu", warm=False)
         return result, expected
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from bench.workloads import CORES, DOUBLEWORD, ROWS
+from bench.workloads import CORES, DOUBLEWORD, WITH_KEEPER, WORKLOADS
 from tools.devkit.cuda import Cuda, CudaError, MiB
+from tools.devkit.keeper import Keeper
 from tools.devkit.product import SHIM, gpu_used_mib, gpuckpt, host_bytes
 from tools.devkit.remote import Remote
 
@@ -25,7 +26,7 @@ def timed(work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
 
 
 def load(cu: Cuda, row: str) -> None:
-    workload, arguments = ROWS[row]
+    workload, arguments = WORKLOADS[row]
     vars(cu)["workload"] = workload(cu, *arguments)
 
 
@@ -51,10 +52,10 @@ def by_gpuckpt(action: str, pid: int) -> Json:
     return {**last, "seconds": seconds, "phases": phases, "image_bytes": status["image_bytes"]}
 
 
-def run_cycles(row: str, preload: Path | str, count: int, act: Callable[[str, int], Json]) -> Json:
+def run_cycles(row: str, count: int, act: Callable[[str, int], Json], **variables: object) -> Json:
     idle, suspends, resumes = gpu_used_mib(), [], []
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[: CORES.get(row)]))
-    with Remote(False, ["taskset", "-c", cores], LD_PRELOAD=preload) as program:
+    with Remote(False, ["taskset", "-c", cores], **variables) as program:
         program(load, row)
         result = {"gpu_mib_running": gpu_used_mib() - idle}
         for turn in range(count):
@@ -79,13 +80,24 @@ def typical(samples: list[Json]) -> Json:
     """The median of the whole and of each phase, with every sample's time."""
     times = [sample["seconds"] for sample in samples]
     phases = {name: median(s["phases"][name] for s in samples) for name in samples[0]["phases"]}
-    return {**samples[0], "seconds": median(times), "phases": phases, "samples": times}
+    result = {**samples[0], "seconds": median(times), "phases": phases, "samples": times}
+    if "keeper_seconds" in result:
+        result["keeper_seconds"] = median(sample["keeper_seconds"] for sample in samples)
+        result["keeper_bytes"] = min(sample["keeper_bytes"] for sample in samples)
+    return result
 
 
 def measure(cu: Cuda, row: str, cycles: int, stock_cycles: int) -> Json:
-    result, stock = {"gpuckpt": run_cycles(row, SHIM, cycles, by_gpuckpt)}, partial(by_driver, cu)
+    result, stock = (
+        {"gpuckpt": run_cycles(row, cycles, by_gpuckpt, LD_PRELOAD=SHIM)},
+        partial(by_driver, cu),
+    )
+    if row in WITH_KEEPER:
+        with Keeper() as keeper:
+            kept = run_cycles(row, cycles + 1, by_gpuckpt, LD_PRELOAD=SHIM, GPUCKPT_KEEPER=1)
+            result["keeper"] = {**kept, "context_bytes": keeper.status()["gpus"][0]["bytes"]}
     if stock_cycles and row not in CORES:
-        result["stock"] = run_cycles(row, "", stock_cycles, stock)
+        result["stock"] = run_cycles(row, stock_cycles, stock)
     if stock_cycles and row in DOUBLEWORD:
         with tempfile.TemporaryDirectory() as folder:
             library, source = (
@@ -93,5 +105,5 @@ def measure(cu: Cuda, row: str, cycles: int, stock_cycles: int) -> Json:
                 Path(__file__).with_name("huge_image.c"),
             )
             subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
-            result["doubleword"] = run_cycles(row, library, 2, stock)
+            result["doubleword"] = run_cycles(row, 2, stock, LD_PRELOAD=library)
     return result

@@ -13,8 +13,8 @@ def table(title: str, header: list[str], rows: Iterable[list[str]]) -> str:
     return f"### {title}\n\n{body}" if len(lines) > 2 else ""
 
 
-def comparison(row: Json, action: str) -> str:
-    ours = row["gpuckpt"][action]["seconds"]
+def comparison(row: Json, action: str, tool: str = "gpuckpt") -> str:
+    ours = row[tool][action]["seconds"]
     if "stock" not in row:
         return f"{ours:.2f}"
     stock = row["stock"][action]["seconds"]
@@ -55,21 +55,36 @@ def cold_starts(results: Json) -> Iterator[list[str]]:
     if start := results.get("cold_start"):
         ours, stock = start["gpuckpt"], start["stock"]
         yield ["A plain start", f"{stock['start']:.2f}", "-", "-"]
-        for name, tool, cache in (
-            ("The stock driver with CRIU", stock, "warm"),
-            ("gpuckpt", ours, "warm"),
-            ("gpuckpt", ours, "cold"),
+        for name, tool, key in (
+            ("The stock driver with CRIU, warm page cache", stock, "warm"),
+            ("gpuckpt, cold page cache", ours, "cold"),
+            ("gpuckpt, warm page cache", ours, "warm"),
+            ("gpuckpt, staged in the keeper", ours, "staged"),
         ):
-            gain = f" (**{stock['warm'] / ours['warm']:.1f}x**)" * (
-                tool is ours and cache == "warm"
+            if key in tool:
+                gain = f" (**{stock['warm'] / tool[key]:.1f}x**)" * (tool is ours and key != "cold")
+                size = f"{tool['bytes'] / 2**30:.1f} GiB"
+                yield [name, f"{tool[key]:.2f}{gain}", f"{tool['save']:.1f}", size]
+
+
+def with_keeper(results: Json) -> Iterator[list[str]]:
+    for name, row in results["rows"].items():
+        if kept := row.get("keeper"):
+            back = kept["resume"]
+            share = (
+                back["keeper_bytes"] / 1e9 / back["keeper_seconds"] / results["link"]["up_gb_per_s"]
             )
-            size = f"{tool['bytes'] / 2**30:.1f} GiB"
-            yield [
-                f"{name}, {cache} page cache",
-                f"{tool[cache]:.2f}{gain}",
-                f"{tool['save']:.1f}",
-                size,
-            ]
+            times = (comparison(row, action, "keeper") for action in ACTIONS)
+            upload = f"{back['keeper_seconds']:.3f} ({share:.0%})"
+            yield [name, *times, upload, f"{kept['context_bytes'] >> 20} MiB"]
+
+
+def swaps(results: Json) -> Iterator[list[str]]:
+    if swap := results.get("swap"):
+        stock = swap["stock"]["seconds"]
+        yield ["A stock suspend, then a stock resume", f"{stock:.2f}"]
+        for name, key in (("`gpuckpt swap`", "gpuckpt"), ("The same with the keeper", "keeper")):
+            yield [name, f"{swap[key]['seconds']:.2f} (**{stock / swap[key]['seconds']:.1f}x**)"]
 
 
 def phases(ours: Json, link: Json) -> list[str]:
@@ -125,6 +140,12 @@ def markdown(results: Json) -> str:
                 for name, row in rows
             ),
         ),
+        table(
+            "Seconds, stock driver → gpuckpt with the keeper",
+            ["Row", "First suspend", "Repeated suspend", "Resume", "Upload", "Keeper's GPU memory"],
+            with_keeper(results),
+        ),
+        table("A swap of two servers of 44 GiB", ["", "Seconds"], swaps(results)),
         table(
             "gpuckpt's phases in seconds, with each copy's share of the link",
             ["Row", "First copy out", "Copy out", "Unmap", "Checkpoint", "Restore", "Copy in"],

@@ -128,6 +128,21 @@ class Weights:
         return intact and not any(row.any() for row in self.cache)
 
 
+class Server(Weights):
+    """The same weights, and a cache of incompressible data that is all rewritten."""
+
+    def __init__(self, cu: Cuda, gibibytes: int, cache_gibibytes: int) -> None:
+        self.full = Incompressible(cu, cache_gibibytes, 4 * cache_gibibytes)
+        super().__init__(cu, gibibytes, 0)
+
+    def change(self) -> None:
+        self.full.change()
+        super().change()
+
+    def is_intact(self) -> bool:
+        return self.full.is_intact() and super().is_intact()
+
+
 class Model:
     """The Llama-shaped model, which answers a prompt between cycles."""
 
@@ -159,6 +174,9 @@ ROWS: dict[str, tuple[type, tuple[int, ...]]] = {
     "16g-bf16-40g-cache": (Weights, (16, 40)),
     "llama": (Model, ()),
 }
+WORKLOADS = {**ROWS, "44g-server": (Server, (32, 12))}
+# The rows that also run with the keeper.
+WITH_KEEPER = {"32g-large", "32g-bf16", "16g-bf16-40g-cache", "llama"}
 # The rows that are held to so many cores.
 CORES = {"32g-4-cores": 4}
 # The rows that also run with Doubleword's method alone.

@@ -15,6 +15,7 @@ from tests import floats, sharing, support
 from tests.servers import Servers, criu_works
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, GiB, MiB
+from tools.devkit.keeper import Keeper
 from tools.devkit.remote import Remote
 
 cloudpickle.register_pickle_by_value(floats)
@@ -66,13 +67,28 @@ def start():
 
 
 @pytest.fixture
-def fill_gpu(start, on_gpu, tmp_path, monkeypatch):
-    """Has another program take the first GPU, and returns a function that ends that.
-
-    Programs that start after this fixture share the simulated cards.
-    """
+def cards(tmp_path, monkeypatch):
+    """Programs that start after this fixture share the simulated cards."""
     (cards := tmp_path / "cards").mkdir()
     monkeypatch.setenv("SIMCUDA_CARDS", str(cards))
+    return cards
+
+
+@pytest.fixture
+def start_keeper(cards):
+    """Starts a keeper. It ends with the test."""
+    with contextlib.ExitStack() as keepers:
+        yield lambda *flags, **variables: keepers.enter_context(Keeper(*flags, **variables))
+
+
+@pytest.fixture
+def keeper(start_keeper):
+    return start_keeper()
+
+
+@pytest.fixture
+def fill_gpu(start, on_gpu, cards):
+    """Has another program take the first GPU, and returns a function that ends that."""
 
     def take(cu, leave):
         for size in (16 * GiB, GiB, 64 * MiB, 2 * MiB):

@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-from tools.devkit.cuda import Cuda, KiB, MiB
+from tools.devkit.cuda import Cuda, GiB, KiB, MiB
 from tools.devkit.product import gpuckpt, run
 
 # Below, at and off the mapping granularity, and over several transfers.
@@ -71,6 +71,21 @@ def cycle(app, *flags):
 
 def fill(app):
     return app(Cuda.filled, *SIZES)
+
+
+def of_every_kind(cu):
+    """An allocation, a handle that is mapped read-only, and pool memory."""
+    handle, address = cu.create(2 * MiB), cu.reserve(2 * MiB)
+    buffers = [cu.fill(cu.map(address, 2 * MiB, handle), 2 * MiB, 5)]
+    cu.cuCtxSynchronize()
+    cu.cuMemUnmap(address, 2 * MiB)
+    cu.map(address, 2 * MiB, handle, access=1)
+    return [*buffers, cu.fill(cu.get("cuMemAllocAsync", 2 * MiB, 0), 2 * MiB, 6), *cu.filled(8)]
+
+
+def leave_free(fill_gpu, program, size, on_gpu=False):
+    """The simulated card's filler does not count what the programs hold."""
+    fill_gpu(leave=size + (0 if on_gpu else 4 * GiB - program(Cuda.free_bytes)))
 
 
 def intact(app, buffers):

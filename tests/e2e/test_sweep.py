@@ -8,7 +8,7 @@ import pytest
 
 from tests.floats import weights
 from tests.sharing import Pair
-from tests.support import UNKNOWN, await_rest, cycle, eventually, fill, intact, sim
+from tests.support import UNKNOWN, await_rest, cycle, eventually, fill, intact, of_every_kind, sim
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt
@@ -20,16 +20,6 @@ AFTER = {"suspend": "suspended", "resume": "running"}
 
 def states(*pids):
     return {gpuckpt("status", pid)["state"] for pid in pids}
-
-
-def of_every_kind(cu):
-    """An allocation, a handle that is mapped read-only, and pool memory."""
-    handle, address = cu.create(2 * MiB), cu.reserve(2 * MiB)
-    buffers = [cu.fill(cu.map(address, 2 * MiB, handle), 2 * MiB, 5)]
-    cu.cuCtxSynchronize()
-    cu.cuMemUnmap(address, 2 * MiB)
-    cu.map(address, 2 * MiB, handle, access=1)
-    return [*buffers, cu.fill(cu.get("cuMemAllocAsync", 2 * MiB, 0), 2 * MiB, 6), *cu.filled(8)]
 
 
 def sweep(command, pids, arm, has_struck, check):

@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import random
 import signal
 import sys
 import threading
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -58,3 +60,25 @@ def test_twenty_cycles_under_requests_change_no_output(spawn):
     assert all(answers)
     assert now["cycles"] == 20 and now["tracked_bytes"] > 14 * GiB
     assert gpu_used_mib() > idle + 14 * 1024
+
+
+def test_twenty_cycles_with_the_keeper_killed_at_random_change_no_output(keeper, spawn):
+    server = spawn(sys.executable, "-m", "tools.devkit.llama", "0", GPUCKPT_KEEPER=1)
+    port, rng, outcomes = int(server.stdout.readline()), random.Random(1), []
+    expected = {token: ask(port, token) for token in PROMPTS}
+    with ThreadPoolExecutor() as pool:
+        for turn in range(20):
+            # A kill strikes in the suspend, in the resume, or while the server runs.
+            moment = rng.choice(["suspend", "resume", "resume", "resume", "never"])
+            for command in ("suspend", "resume"):
+                done = pool.submit(gpuckpt, command, server.pid)
+                if moment == command:
+                    time.sleep(rng.uniform(0, 0.6))
+                    keeper.kill()
+                outcomes.append(done.result()["keeper"]["error"])
+            token = PROMPTS[turn % len(PROMPTS)]
+            assert ask(port, token) == expected[token], turn
+            if moment != "never":
+                keeper.start()
+    print(outcomes)
+    assert None in outcomes[1::2] and "the keeper has gone" in outcomes[1::2]

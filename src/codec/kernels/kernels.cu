@@ -236,24 +236,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) encode(const __grid_consta
     });
 }
 
-// Turns the code at the start of each job's tile into the tile. No group's code is longer than the
-// group, so going from the last group to the first overwrites only code that has been read.
-// Whatever the code holds, nothing outside the tile is touched.
+// Turns each job's code into its tile. The code is where `encode` puts it, or without an output at the
+// start of the tile. No group's code is longer than the group, so going from the last group to the
+// first overwrites only code that has been read. Whatever the code holds, nothing is written outside
+// the tile, and no more than a tile's length is read.
 extern "C" __global__ void __launch_bounds__(THREADS) decode(const __grid_constant__ Batch batch) {
     __shared__ u32 bounds[MAX_GROUPS + 1];
     if (blockIdx.x >= batch.count) return;
     const Job job = batch.jobs[blockIdx.x];
     u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     u32* tile = (u32*)job.tile;
+    const u32* code = batch.output ? (const u32*)(batch.output + job.offset) : tile;
     with_format(job.format, [&](auto format) {
         using F = decltype(format);
         u32 groups = batch.tile_size / F::RAW_BYTES, room = job.pages * PAGE - 4 * groups;
         for (u32 group = threadIdx.x; group < groups; group += THREADS)
-            bounds[group + 1] = min(tile[room / 4 + group], (group + 1) * F::RAW_BYTES);
+            bounds[group + 1] = min(code[room / 4 + group], (group + 1) * F::RAW_BYTES);
         if (threadIdx.x == 0) bounds[0] = 0;
         __syncthreads();
         for (int group = groups - WARPS + warp; group >= 0; group -= WARPS) {
-            const u32* in = tile + bounds[group] / 4;
+            const u32* in = code + bounds[group] / 4;
             u32 words[F::WIDTH] = {};
             if (bounds[group + 1] - bounds[group] == F::RAW_BYTES) {
 #pragma unroll

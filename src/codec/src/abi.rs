@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use gpuckpt_cuda::Address;
+use serde::{Deserialize, Serialize};
 
 /// The smallest tile. A tile's size is a power of two.
 pub const MIN_TILE: usize = 64 << 10;
@@ -18,7 +19,7 @@ pub const BATCH_JOBS: usize = 248;
 pub type Digest = [u64; 4];
 
 /// How a tile is coded.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Coding {
     /// The code's length.
@@ -73,7 +74,7 @@ pub struct Job {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Batch {
-    /// Where `survey` and `encode` write.
+    /// Where `survey` and `encode` write, and unless it is 0 where `decode` reads.
     pub output: Address,
     /// The key for `survey`. For `encode`, a word that it sets if a job's length is wrong.
     pub key: Address,

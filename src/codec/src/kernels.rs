@@ -53,9 +53,21 @@ impl Kernels {
             .try_for_each(|jobs| self.launch(self.encode, jobs, output, misfit, stream))
     }
 
-    /// Queues the decoding of tiles that start with their code.
-    pub fn decode(&self, jobs: &[Job], stream: Stream) -> Result<(), CallError> {
-        jobs.chunks(BATCH_JOBS).try_for_each(|jobs| self.launch(self.decode, jobs, 0, 0, stream))
+    /// Queues the decoding of the jobs. Their codes are in `codes`, as [`Self::encode`] lays them out
+    /// and with a tile's length to spare, or else at the start of each tile.
+    pub fn decode(
+        &self,
+        jobs: &[Job],
+        codes: Option<Address>,
+        stream: Stream,
+    ) -> Result<(), CallError> {
+        jobs.chunks(BATCH_JOBS)
+            .try_for_each(|jobs| self.launch(self.decode, jobs, codes.unwrap_or(0), 0, stream))
+    }
+
+    /// Makes them work on tiles of another size.
+    pub fn set_tile_size(&mut self, tile_size: usize) {
+        self.tile_size = tile_size;
     }
 
     fn launch(

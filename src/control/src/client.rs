@@ -2,19 +2,15 @@
 
 use crate::{
     Absence, Answer, Failure, Inspection, Reply, Request, Shared, Status, Step, Target, Versioned,
-    encode, listener::SPARE, steps::HEARTBEAT,
+    encode, listener::SPARE, steps::HEARTBEAT, wire,
 };
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::{
     io::Errno,
-    net::{
-        AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags,
-        SocketAddrUnix, SocketFlags, SocketType, recvmsg, socket_with,
-    },
+    net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType, socket_with},
 };
 use std::{
-    io::{self, IoSliceMut},
-    mem::MaybeUninit,
+    io,
     net::Shutdown,
     os::{fd::OwnedFd, unix::net::UnixStream},
     sync::{
@@ -193,9 +189,9 @@ impl Client {
         stream: &UnixStream,
         mut may_go_on: impl FnMut() -> Result<(), ClientError>,
     ) -> Result<Answer, ClientError> {
-        let (mut line, mut descriptor) = (Vec::new(), None);
+        let (mut line, mut descriptors) = (Vec::new(), Vec::new());
         while !line.ends_with(b"\n") {
-            match receive(stream, &mut line, &mut descriptor) {
+            match wire::receive(stream, &mut line, &mut descriptors) {
                 _ if line.len() > MAX_REPLY => {
                     return Err(io::Error::other("the reply is too long").into());
                 }
@@ -206,7 +202,7 @@ impl Client {
         }
         match serde_json::from_slice::<Versioned<Reply>>(&line).map_err(io::Error::from)?.body {
             Reply::Error(failure) => Err(failure.into()),
-            reply => Ok(Answer { reply, descriptor }),
+            reply => Ok(Answer { reply, descriptor: descriptors.pop() }),
         }
     }
 
@@ -253,29 +249,6 @@ impl Drop for Joined {
         // A forked child may have the descriptor too.
         let _ = self.stream.shutdown(Shutdown::Both);
     }
-}
-
-/// Adds what has come to `line`, and returns how much that was.
-fn receive(
-    stream: &UnixStream,
-    line: &mut Vec<u8>,
-    descriptor: &mut Option<OwnedFd>,
-) -> Result<usize, Errno> {
-    let (mut data, mut space) =
-        ([0; 4096], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-    let mut attachment = RecvAncillaryBuffer::new(&mut space);
-    let count = recvmsg(
-        stream,
-        &mut [IoSliceMut::new(&mut data)],
-        &mut attachment,
-        RecvFlags::CMSG_CLOEXEC,
-    )?
-    .bytes;
-    line.extend(&data[..count]);
-    if let Some(RecvAncillaryMessage::ScmRights(mut received)) = attachment.drain().next() {
-        *descriptor = received.next();
-    }
-    Ok(count)
 }
 
 fn wrong_reply() -> ClientError {

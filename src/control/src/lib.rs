@@ -9,6 +9,7 @@ mod server;
 mod steps;
 mod target;
 pub mod units;
+pub mod wire;
 
 pub use client::{Client, ClientError, Joined};
 pub use listener::knock;

@@ -256,6 +256,8 @@ pub struct Status {
     pub suspend_signal: Trigger,
     /// The signal that resumes it.
     pub resume_signal: Trigger,
+    /// Its dealings with the keeper.
+    pub keeper: KeeperUse,
     /// The latest suspend that succeeded.
     pub last_suspend: Option<Timing>,
     /// The latest resume that succeeded.
@@ -279,6 +281,18 @@ impl Status {
             _ => "The process is suspended, and can be resumed",
         }
     }
+}
+
+/// Whether a process uses the keeper.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KeeperUse {
+    /// Whether it has opted in.
+    pub enabled: bool,
+    /// Whether the keeper took its image at the latest suspend, or uploaded it at the latest resume.
+    pub in_use: bool,
+    /// Why not.
+    pub error: Option<String>,
 }
 
 /// A signal trigger.
@@ -308,6 +322,10 @@ pub struct Timing {
     pub direct_bytes: u64,
     /// The device memory whose digests were compared.
     pub verified_bytes: u64,
+    /// The device memory that the keeper made and filled.
+    pub keeper_bytes: u64,
+    /// How long that took the keeper.
+    pub keeper_seconds: f64,
     /// The streams that moved it.
     pub streams: usize,
     /// Each step, in order.

@@ -6,20 +6,18 @@
 
 use crate::{
     Failure, Reply, Request, Step, VERSION, Versioned, encode, listener::Listener, steps::SILENCE,
-    units::plain,
+    units::plain, wire,
 };
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::{
     event::{PollFd, PollFlags, poll},
     io::Errno,
-    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg},
     process::geteuid,
 };
 use serde::de::DeserializeOwned;
 use std::{
     collections::VecDeque,
-    io::{self, BufRead, BufReader, ErrorKind, IoSlice, Read, Write},
-    mem::MaybeUninit,
+    io::{self, BufRead, BufReader, ErrorKind, Read},
     net::Shutdown,
     os::{
         fd::{AsFd, AsRawFd, OwnedFd, RawFd},
@@ -193,17 +191,9 @@ fn refuse(stream: &UnixStream, message: String) {
 }
 
 /// A client that has gone away gets nothing.
-fn send(mut stream: &UnixStream, answer: Answer) {
-    let descriptors: Vec<_> = answer.descriptor.iter().map(AsFd::as_fd).collect();
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut attachment = SendAncillaryBuffer::new(&mut space);
-    if !descriptors.is_empty() {
-        attachment.push(SendAncillaryMessage::ScmRights(&descriptors));
-    }
-    let _ = encode(&answer.reply).and_then(|line| {
-        let sent = sendmsg(stream, &[IoSlice::new(&line)], &mut attachment, SendFlags::NOSIGNAL)?;
-        stream.write_all(&line[sent..])
-    });
+fn send(stream: &UnixStream, answer: Answer) {
+    let descriptors = Vec::from_iter(answer.descriptor.iter().map(AsFd::as_fd));
+    let _ = encode(&answer.reply).map(|line| wire::send(stream, &line, &descriptors));
 }
 
 #[cfg(test)]

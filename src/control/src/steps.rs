@@ -1,7 +1,7 @@
 //! The messages that follow a `join`, by which a coordinator takes processes through one command.
 
 use serde::{Deserialize, Serialize};
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 /// A process finishes the command by itself once its coordinator has been silent for this long.
 pub(crate) const SILENCE: Duration = Duration::from_secs(10);
@@ -44,12 +44,25 @@ pub enum Step {
         /// For the driver's restore: nothing, or the old and the new UUID of every GPU.
         #[serde(default)]
         device_map: Vec<[String; 2]>,
+        /// How much of each GPU its memory may take before the driver has restored the party.
+        #[serde(default)]
+        spare: BTreeMap<String, u64>,
+        /// Whether it fills that room itself, once it has come to [`Mark::Released`].
+        #[serde(default)]
+        fill: bool,
     },
     /// End the command.
     Leave {
         /// Why it failed, if it did.
         error: Option<String>,
     },
+}
+
+impl Step {
+    /// A step up that sets only how far it goes.
+    pub const fn up(to: Mark) -> Self {
+        Self::Up { to, device_map: Vec::new(), spare: BTreeMap::new(), fill: false }
+    }
 }
 
 /// A point that all processes reach before any goes on.
@@ -80,6 +93,8 @@ pub struct Needs {
     pub host_rooms: Vec<HostRoom>,
     /// Device memory.
     pub gpus: Vec<GpuNeed>,
+    /// The device memory that a suspend takes for a while, on each GPU.
+    pub scratch_bytes: u64,
 }
 
 /// A limit on host memory.

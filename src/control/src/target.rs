@@ -109,7 +109,8 @@ impl Target {
         String::from_utf8_lossy(&words).trim_end_matches('\0').replace('\0', " ")
     }
 
-    fn is_preloaded(self) -> io::Result<bool> {
+    /// Whether it has the library loaded.
+    pub fn is_preloaded(self) -> io::Result<bool> {
         self.maps(SHIM)
     }
 
@@ -137,7 +138,8 @@ impl Target {
         }
     }
 
-    fn is_disabled(self) -> bool {
+    /// Whether it was started with `GPUCKPT_DISABLE`.
+    pub fn is_disabled(self) -> bool {
         let variables = fs::read(self.path("environ")).unwrap_or_default();
         String::from_utf8_lossy(&variables)
             .split('\0')

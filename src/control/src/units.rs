@@ -35,6 +35,7 @@ pub fn size(text: &str) -> Result<u64, &'static str> {
         "k" | "ki" | "kb" | "kib" => Some(1024.0),
         "m" | "mi" | "mb" | "mib" => Some(1024f64.powi(2)),
         "g" | "gi" | "gb" | "gib" => Some(1024f64.powi(3)),
+        "t" | "ti" | "tb" | "tib" => Some(1024f64.powi(4)),
         _ => None,
     };
     quantity(text, factor).map(|bytes| bytes as u64).ok_or("a size such as 8M")

@@ -1,7 +1,6 @@
-//! Copies to the device straight from host memory that is pinned on the way.
+//! Copies to the device straight from host memory that is pinned where it lies.
 
 use crate::{CallError, Code, Context, Driver, Span, Stream, across_mappings, stream::OwnStream};
-use std::ops::Range;
 
 /// The spans of one buffer that are still pinned. While there are any, the buffer must stay where
 /// it is: the driver would take whatever comes to those addresses for the old pages.
@@ -12,6 +11,19 @@ impl Pins {
     /// Whether all are unpinned.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// How many spans are pinned.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Pins whole pages in the current context, which is `context`.
+    pub fn pin(&mut self, driver: &Driver, context: Context, span: &[u8]) -> Result<(), CallError> {
+        // SAFETY: pinning changes no byte, and only a `Direct` makes the GPU touch the span.
+        unsafe { driver.cuMemHostRegister_v2(span.as_ptr().cast_mut(), span.len(), 0) }?;
+        self.0.push((context, span.as_ptr().expose_provenance()));
+        Ok(())
     }
 
     /// Unpins one span, which waits for all work in its context. `lives` says whether that exists.
@@ -37,22 +49,15 @@ impl Pins {
 /// One stream in the current context that reads from `memory`. Dropping it waits for its copies.
 pub struct Direct<'a> {
     driver: &'a Driver,
-    context: Context,
     stream: OwnStream<'a>,
     memory: &'a [u8],
-    pins: &'a mut Pins,
+    piece: usize,
 }
 
 impl<'a> Direct<'a> {
-    /// `context` is the current one, and `pins` gets what is pinned.
-    pub fn new(
-        driver: &'a Driver,
-        context: Context,
-        memory: &'a [u8],
-        pins: &'a mut Pins,
-    ) -> Result<Self, CallError> {
-        let stream = OwnStream::new(driver)?;
-        Ok(Self { driver, context, stream, memory, pins })
+    /// No copy crosses a multiple of `piece` in the memory, so that it can be pinned in such pieces.
+    pub fn new(driver: &'a Driver, memory: &'a [u8], piece: usize) -> Result<Self, CallError> {
+        Ok(Self { driver, stream: OwnStream::new(driver)?, memory, piece })
     }
 
     /// Its stream, for work that must follow a copy.
@@ -60,24 +65,22 @@ impl<'a> Direct<'a> {
         self.stream.handle
     }
 
-    /// Pins whole pages of the memory.
-    pub fn pin(&mut self, range: Range<usize>) -> Result<(), CallError> {
-        let span = &self.memory[range];
-        // SAFETY: pinning changes no byte, and only `upload` makes the GPU touch the span.
-        unsafe { self.driver.cuMemHostRegister_v2(span.as_ptr().cast_mut(), span.len(), 0) }?;
-        self.pins.0.push((self.context, span.as_ptr().expose_provenance()));
+    /// Starts to scatter the memory from `offset` on over `spans`.
+    pub fn upload(&mut self, mut offset: usize, spans: &[Span]) -> Result<(), CallError> {
+        for mut rest in spans.iter().copied() {
+            while rest.len > 0 {
+                let first = Span { len: rest.len.min(self.piece - offset % self.piece), ..rest };
+                across_mappings(offset, &[first], |offset, span| self.start(offset, span))?;
+                (offset, rest) = (offset + first.len, (first.end()..rest.end()).into());
+            }
+        }
         Ok(())
     }
 
-    /// Starts to scatter the memory from `offset` on over `spans`.
-    pub fn upload(&mut self, offset: usize, spans: &[Span]) -> Result<(), CallError> {
-        across_mappings(offset, spans, |offset, span| {
-            let from = self.memory[offset..][..span.len].as_ptr();
-            // SAFETY: the memory stays borrowed until the stream has waited for the copy.
-            unsafe {
-                self.driver.cuMemcpyHtoDAsync_v2(span.address, from, span.len, self.stream.handle)
-            }
-        })
+    fn start(&self, offset: usize, span: Span) -> Result<(), CallError> {
+        let from = self.memory[offset..][..span.len].as_ptr();
+        // SAFETY: the memory stays borrowed until the stream has waited for the copy.
+        unsafe { self.driver.cuMemcpyHtoDAsync_v2(span.address, from, span.len, self.stream()) }
     }
 
     /// Waits for every copy.

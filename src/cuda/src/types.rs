@@ -84,6 +84,7 @@ mod constants {
         pub const RANGE_START_ADDR: Self = Self(11);
         pub const RANGE_SIZE: Self = Self(12);
         pub const ALLOWED_HANDLE_TYPES: Self = Self(14);
+        pub const IS_GPU_DIRECT_RDMA_CAPABLE: Self = Self(15);
         pub const MEMPOOL_HANDLE: Self = Self(17);
         pub const IS_HW_DECOMPRESS_CAPABLE: Self = Self(21);
     }
@@ -246,6 +247,11 @@ impl Uuid {
     /// Reads a device map that names each GPU by its UUID.
     pub fn pairs(device_map: &[[String; 2]]) -> Option<Vec<GpuPair>> {
         device_map.iter().map(|[old, new]| Some([Self::parse(old)?, Self::parse(new)?])).collect()
+    }
+
+    /// The GPU that a device map puts in its place.
+    pub fn moved_by(self, device_map: &[GpuPair]) -> Self {
+        device_map.iter().find(|[old, _]| *old == self).map_or(self, |&[_, new]| new)
     }
 
     /// Reads the text.

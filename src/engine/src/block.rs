@@ -1,8 +1,15 @@
 //! One physical allocation and its mappings: the unit that leaves the GPU and is made again.
 
-use gpuckpt_cuda::{Access, AllocationProp, CallError, Device, Driver, MemHandle, Span, insist};
+use crate::Shape;
+use gpuckpt_cuda::{
+    Access, AllocationProp, CallError, Context, Device, Driver, HANDLE_TYPE_DESCRIPTOR, MemHandle,
+    Span, Stream, insist,
+};
 use parking_lot::Mutex;
-use std::sync::Arc;
+use std::{os::fd::BorrowedFd, sync::Arc};
+
+/// `CU_MEM_CREATE_USAGE_TILE_POOL`.
+const USAGE_TILE_POOL: u16 = 1;
 
 /// Where the driver's handle of a block is kept, while there is one.
 pub(crate) type HandleCell = Arc<Mutex<Option<MemHandle>>>;
@@ -44,30 +51,86 @@ pub(crate) struct Block {
     handle: Option<HandleCell>,
     /// Whether the window is one that only the copies use.
     own_window: bool,
+    /// That of its allocation or handle. A pool's blocks share 0.
+    pub id: u64,
+    /// Whether another process has it, or may ask for it at any time.
+    is_shared: bool,
+    /// Whether the keeper has made the memory.
+    pub is_foreign: bool,
+    /// Whether it has its bytes back from the image.
+    pub is_filled: bool,
 }
 
 impl Block {
     /// Describes memory that exists, and that only its one mapping keeps alive.
     pub fn mapped_once(prop: AllocationProp, view: View) -> Self {
         Self {
-            prop,
-            size: view.span.len,
-            views: vec![view],
-            mapped: 1,
             handle: None,
-            own_window: false,
+            ..Self::behind(HandleCell::default(), prop, view.span.len, vec![view])
         }
     }
 
     /// Describes memory that exists behind a handle, with any number of mappings.
     pub fn behind(handle: HandleCell, prop: AllocationProp, size: usize, views: Vec<View>) -> Self {
-        Self { prop, size, mapped: views.len(), views, handle: Some(handle), own_window: false }
+        Self {
+            prop,
+            size,
+            mapped: views.len(),
+            views,
+            handle: Some(handle),
+            own_window: false,
+            id: 0,
+            is_shared: false,
+            is_foreign: false,
+            is_filled: false,
+        }
+    }
+
+    pub fn named(self, id: u64, is_shared: bool) -> Self {
+        Self { id, is_shared, ..self }
     }
 
     /// Puts new memory behind a reserved range, or leaves it as it was.
     pub fn create(driver: &Driver, prop: AllocationProp, view: View) -> Result<(), CallError> {
-        let mut block = Self { mapped: 0, ..Self::mapped_once(prop, view) };
-        block.restore(driver).inspect_err(|_| _ = block.release(driver))
+        Self::mapped_once(prop, view).make(driver).map(drop)
+    }
+
+    /// The same, for memory that keeps its handle.
+    pub fn with_handle(
+        driver: &Driver,
+        prop: AllocationProp,
+        view: View,
+    ) -> Result<Self, CallError> {
+        Self::behind(HandleCell::default(), prop, view.span.len, vec![view]).make(driver)
+    }
+
+    fn make(mut self, driver: &Driver) -> Result<Self, CallError> {
+        self.mapped = 0;
+        self.restore(driver).inspect_err(|_| _ = self.release(driver)).map(|()| self)
+    }
+
+    /// The driver's handle, or null if there is none.
+    pub fn handle(&self) -> MemHandle {
+        self.handle.as_ref().and_then(|cell| *cell.lock()).unwrap_or_default()
+    }
+
+    pub fn is_released(&self) -> bool {
+        self.mapped == 0 && self.handle() == MemHandle::default()
+    }
+
+    /// Whether imported memory can stand in for it.
+    pub fn suits_the_keeper(&self) -> bool {
+        let AllocationProp { handle_types, compression, usage, .. } = self.prop;
+        let is_special = handle_types & !HANDLE_TYPE_DESCRIPTOR != 0
+            || compression != 0
+            || usage & USAGE_TILE_POOL != 0;
+        !self.is_shared && !is_special
+    }
+
+    pub fn shape(&self) -> Shape {
+        let (Span { address, len }, AllocationProp { rdma_capable, usage, .. }) =
+            (self.window(), self.prop);
+        Shape { address, len, rdma_capable, usage }
     }
 
     pub fn device(&self) -> Device {
@@ -88,7 +151,7 @@ impl Block {
             self.views.swap(0, index);
             return Ok(());
         }
-        let handle = self.handle.as_ref().and_then(|cell| *cell.lock()).unwrap_or_default();
+        let handle = self.handle();
         let view = with_reservation(driver, self.size, |span| {
             let view = View::uniform(span, [access]);
             view.map(driver, handle).map(|()| view)
@@ -110,11 +173,46 @@ impl Block {
             driver.cuMemUnmap(view.span.address, view.span.len)?;
             self.mapped -= 1;
         }
-        let Some(cell) = &self.handle else { return Ok(()) };
-        let mut handle = cell.lock();
-        handle.map_or(Ok(()), |handle| driver.cuMemRelease(handle))?;
-        *handle = None;
+        if let Some(cell) = &self.handle {
+            let mut handle = cell.lock();
+            handle.map_or(Ok(()), |handle| driver.cuMemRelease(handle))?;
+            *handle = None;
+        }
+        self.is_foreign = false;
         Ok(())
+    }
+
+    /// Puts the keeper's memory behind a block that is released.
+    pub fn import(&mut self, driver: &Driver, memory: BorrowedFd) -> Result<(), CallError> {
+        self.is_foreign = true;
+        self.restore_from(driver, || driver.import(memory))
+    }
+
+    /// Copies a block that nothing uses into new memory, and puts that in its place. `context` is
+    /// current.
+    pub fn move_to_new_memory(
+        mut self,
+        driver: &Driver,
+        context: Context,
+    ) -> Result<(), CallError> {
+        self.open_window(driver)?;
+        let (prop, access) = (self.prop, Access::read_write(self.device()));
+        let moved = with_reservation(driver, self.size, |span| {
+            Self::create(driver, prop, View::uniform(span, [access])).map(|()| span)
+        })
+        .and_then(|new| {
+            let (to, from) = ((new.address, context), (self.window().address, context));
+            let copied = driver.copy_peer(to, from, new.len, Stream::LEGACY);
+            let mut replace = || {
+                self.release(driver)?;
+                self.restore_from(driver, || driver.retain(new.address))
+            };
+            let replaced = insist(|| driver.cuStreamSynchronize(Stream::LEGACY))
+                .and(copied)
+                .and_then(|()| replace().or_else(|_| replace()));
+            unmap_for_good(driver, new).and(replaced)
+        });
+        self.close_window(driver).and(moved)
     }
 
     /// Makes whatever is missing of the memory and its mappings, with any contents.

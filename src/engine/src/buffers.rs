@@ -1,7 +1,7 @@
 //! The host side of one device's memory. It outlives a cycle, so that its pages are reused, and the
 //! tiles that have not changed.
 
-use crate::{Cause, placement, workers::each_in_parallel};
+use crate::{Cause, host_image::HostImage, placement, workers::each_in_parallel};
 use gpuckpt_codec::{KEY_OVERHANG, MAX_TILE};
 use gpuckpt_cuda::{Device, Driver, Pins};
 use gpuckpt_image::{HostBuffer, Index, Tile, take_back, zero_pages};
@@ -11,7 +11,7 @@ use std::{io, ops::Range};
 const KEY_BYTES: usize = MAX_TILE + KEY_OVERHANG;
 
 pub(crate) struct Buffers {
-    pub image: HostBuffer,
+    pub image: HostImage,
     /// What of the image is pinned. It must not be resized or dropped until nothing is.
     pub pins: Pins,
     /// Held from suspend to resume, so that a resume needs no new host memory.
@@ -27,13 +27,14 @@ pub(crate) struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(driver: &Driver, device: Device) -> Result<Self, Cause> {
+    /// With `is_shared`, the image is one that a keeper can map.
+    pub fn new(driver: &Driver, device: Device, is_shared: bool) -> Result<Self, Cause> {
         let node = placement::node_of(driver, device);
-        let buffer = || {
-            HostBuffer::new(0, node).map_err(|source| Cause::Host { what: "memory".into(), source })
-        };
-        let (image, ring, pins, restored) =
-            (buffer()?, buffer()?, Pins::default(), Index::default());
+        let refused = |source| Cause::Host { what: "memory".into(), source };
+        let limit = is_shared.then(|| driver.capacity(device)).transpose()?;
+        let image = HostImage::new(limit, node).map_err(refused)?;
+        let ring = HostBuffer::new(0, node).map_err(refused)?;
+        let (pins, restored) = Default::default();
         Ok(Self { image, pins, ring, node, restored, resident: false, key: Vec::new() })
     }
 
@@ -59,29 +60,31 @@ impl Buffers {
     }
 
     pub fn resize(&mut self, image_bytes: usize, ring_bytes: usize) -> Result<(), Cause> {
-        for (buffer, len) in [(&mut self.image, image_bytes), (&mut self.ring, ring_bytes)] {
-            let what = || format!("{} MiB of memory", len >> 20);
-            buffer.resize(len).map_err(|source| Cause::Host { what: what(), source })?;
-        }
-        Ok(())
+        let refused = |len: usize| {
+            move |source| Cause::Host { what: format!("{} MiB of memory", len >> 20), source }
+        };
+        self.image.resize(image_bytes).map_err(refused(image_bytes))?;
+        self.ring.resize(ring_bytes).map_err(refused(ring_bytes))
     }
 
     /// Leaves no byte of the device's in host memory, once a file holds them.
     pub fn empty(&mut self) -> Result<(), Cause> {
         (self.restored, self.resident) = (Index::default(), false);
-        self.resize(0, self.ring.len())?;
-        self.image.discard();
+        self.image
+            .empty(self.node)
+            .map_err(|source| Cause::Host { what: "memory".into(), source })?;
         self.ring.discard();
         Ok(())
     }
 
-    /// Lets the kernel take the pages when it runs short.
+    /// Lets the kernel take the pages when it runs short, unless a keeper may have pinned them.
     pub fn make_reclaimable(&mut self) {
+        let HostImage::Private(image) = &mut self.image else { return };
         let is_uncounted = |tile: &Tile| tile.digest.is_some() && tile.zero_pages.is_none();
-        each_tile(&mut self.restored, &mut self.image, is_uncounted, |tile, bytes| {
+        each_tile(&mut self.restored, image, is_uncounted, |tile, bytes| {
             tile.zero_pages = Some(zero_pages(bytes));
         });
-        self.resident &= !(self.image.make_reclaimable() & self.ring.make_reclaimable());
+        self.resident &= !(image.make_reclaimable() & self.ring.make_reclaimable());
     }
 
     /// Marks the tiles of `index` that the image still holds, and keeps the kernel from taking them.
@@ -95,7 +98,9 @@ impl Buffers {
     }
 
     pub fn release(self) {
-        self.image.release();
+        if let HostImage::Private(image) = self.image {
+            image.release();
+        }
     }
 }
 

@@ -85,6 +85,12 @@ pub enum Cause {
         /// How many do.
         tiles: usize,
     },
+    /// An upload by the keeper failed.
+    #[error("{0}")]
+    Keeper(String),
+    /// The application did not come to rest.
+    #[error("waited too long for {0}; raise GPUCKPT_TIMEOUT")]
+    Restless(&'static str),
     /// A driver-style action came out of order.
     #[error("the action does not apply in this state")]
     WrongState,
@@ -101,10 +107,12 @@ impl Cause {
             Self::Host { .. } => Code::OUT_OF_MEMORY,
             Self::Write { .. } | Self::Read { .. } => Code::OPERATING_SYSTEM,
             Self::Export(code) => *code,
-            Self::Busy(_) | Self::Owner { .. } | Self::StillBorrowed(_) => Code::NOT_READY,
+            Self::Busy(_) | Self::Owner { .. } | Self::StillBorrowed(_) | Self::Restless(_) => {
+                Code::NOT_READY
+            }
             Self::OldDriver | Self::NoKernels | Self::Obstacle(_) => Code::NOT_SUPPORTED,
             Self::WrongState | Self::HeldByDriver => Code::ILLEGAL_STATE,
-            Self::Differs { .. } | Self::Panic => Code::UNKNOWN,
+            Self::Differs { .. } | Self::Keeper(_) | Self::Panic => Code::UNKNOWN,
         }
     }
 }

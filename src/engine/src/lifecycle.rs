@@ -1,8 +1,8 @@
 //! What lasts from one command to the next.
 
 use crate::{
-    Cause, Command, Config, Error, Gate, Memory, Phase, Session, Snapshot, Stage, needs::Footprint,
-    progress::Progress, quiesce::Closed, shrink::Shrunk, stash::Stash,
+    Cause, Command, Config, Error, Gate, Keeper, Memory, Phase, Session, Snapshot, Stage,
+    needs::Footprint, progress::Progress, quiesce::Closed, shrink::Shrunk, stash::Stash,
 };
 use gpuckpt_cuda::ProcessState;
 use parking_lot::Mutex;
@@ -44,6 +44,7 @@ pub(crate) struct Machine {
 pub struct Lifecycle {
     pub(crate) memory: &'static Memory,
     pub(crate) gate: &'static dyn Gate,
+    pub(crate) keeper: Option<&'static dyn Keeper>,
     pub(crate) config: Config,
     pub(crate) progress: Progress,
     pub(crate) machine: Mutex<Machine>,
@@ -53,9 +54,14 @@ pub struct Lifecycle {
 
 impl Lifecycle {
     /// Starts out running.
-    pub fn new(memory: &'static Memory, gate: &'static dyn Gate, config: Config) -> Self {
+    pub fn new(
+        memory: &'static Memory,
+        gate: &'static dyn Gate,
+        keeper: Option<&'static dyn Keeper>,
+        config: Config,
+    ) -> Self {
         let (machine, may_unpin) = (Mutex::default(), Mutex::new(true));
-        Self { memory, gate, config, machine, may_unpin, progress: Progress::default() }
+        Self { memory, gate, keeper, config, machine, may_unpin, progress: Progress::default() }
     }
 
     /// What is going on. It does not wait for a command.
@@ -86,7 +92,9 @@ impl Lifecycle {
         if machine.stage <= Stage::Locked {
             self.memory.loans.set_party(options.party.clone());
         }
-        Ok(Session::new(self, machine, goal, options))
+        // CRIU's plugin hands over, and CRIU could not save an image that is shared.
+        let keeper = self.keeper.filter(|_| command != Command::HandOver);
+        Ok(Session::new(self, machine, goal, options, keeper))
     }
 
     /// Runs a phase where `status` and the log show it, and turns a panic into its failure.

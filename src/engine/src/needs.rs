@@ -10,6 +10,9 @@ use std::collections::{BTreeMap, BTreeSet};
 /// What a shrunk context takes, where that is not known: more than PyTorch's does.
 const CONTEXT: u64 = 512 << 20;
 
+/// More than the kernels, their key, their findings and the streams take.
+const SURVEY: u64 = 64 << 20;
+
 /// The room that a command takes.
 #[derive(Clone, Debug, Default)]
 pub struct Needs {
@@ -19,6 +22,8 @@ pub struct Needs {
     pub host_rooms: Vec<Room>,
     /// Device memory.
     pub gpus: Vec<GpuNeed>,
+    /// The device memory that a suspend takes for a while, on each GPU.
+    pub scratch_bytes: u64,
 }
 
 /// The room that a command takes on one GPU.
@@ -38,8 +43,6 @@ pub struct GpuNeed {
 #[derive(Clone, Copy, Default)]
 struct Share {
     uuid: Uuid,
-    /// What the image holds.
-    memory: u64,
     contexts: u64,
     /// The allocations that the driver moves.
     left: u64,
@@ -63,8 +66,8 @@ impl Footprint {
             share.contexts += 1;
             share.stacks += (driver.stack_size(context)? * driver.resident_threads(device)?) as u64;
         }
-        for (device, bytes) in stash.bytes_by_device() {
-            shares.entry(device).or_default().memory = bytes;
+        for (device, _) in stash.missing_bytes() {
+            shares.entry(device).or_default();
         }
         for (device, bytes) in left_to_driver(memory) {
             shares.entry(device).or_default().left += bytes;
@@ -81,10 +84,14 @@ impl Footprint {
 
     /// Notes a restore onto other GPUs.
     pub fn follow(&mut self, device_map: &[GpuPair]) {
-        for share in self.0.values_mut() {
-            let pair = device_map.iter().find(|[old, _]| *old == share.uuid);
-            share.uuid = pair.map_or(share.uuid, |&[_, new]| new);
-        }
+        self.0.values_mut().for_each(|share| share.uuid = share.uuid.moved_by(device_map));
+    }
+
+    /// What should be free on a device for the driver's restore, which comes before `memory`.
+    pub fn restore_bytes(&self, device: Device, memory: u64) -> u64 {
+        self.0
+            .get(&device)
+            .map_or(0, |share| share.room_needed(memory, DRIVER_IMAGE.lent_bytes()).1)
     }
 }
 
@@ -98,7 +105,7 @@ impl Share {
         let contexts =
             (image.unwrap_or(self.contexts * CONTEXT + self.left) + self.stacks).min(used);
         // It asks for no room that the process did not have.
-        (contexts + memory, contexts + CONTEXT.min(free / 2))
+        (contexts + memory, contexts + CONTEXT.min(memory.max(free / 2)))
     }
 }
 
@@ -130,6 +137,12 @@ pub(crate) fn on_host(
     Ok(bytes)
 }
 
+/// The device memory that the copies of a suspend take, on each GPU that they may use.
+pub(crate) fn scratch(config: &Config) -> u64 {
+    let streams = config.streams.unwrap_or_else(|| placement::default_streams(1));
+    SURVEY + (streams * config.chunk_size) as u64
+}
+
 /// The device memory that the way back to `end` takes.
 pub(crate) fn on_gpus(
     memory: &Memory,
@@ -138,12 +151,16 @@ pub(crate) fn on_gpus(
 ) -> Result<Vec<GpuNeed>, CallError> {
     let stage = machine.stage;
     let measured = match stage {
-        Stage::Released | Stage::Shrunk => Some(Footprint::measure(memory, &machine.stash)?),
+        Stage::Unmapping | Stage::Released | Stage::Shrunk => {
+            Some(Footprint::measure(memory, &machine.stash)?)
+        }
         Stage::DriverLocked | Stage::Checkpointed => None,
         _ => return Ok(Vec::new()),
     };
-    let need = |share: &Share| {
-        let memory = if end < Stage::Released { share.memory } else { 0 };
+    let missing =
+        BTreeMap::from_iter(machine.stash.missing_bytes().filter(|_| end < Stage::Released));
+    let need = |(device, share): (&Device, &Share)| {
+        let memory = missing.get(device).copied().unwrap_or(0);
         let (bytes, restore_bytes) = match stage {
             Stage::Checkpointed => share.room_needed(memory, DRIVER_IMAGE.lent_bytes()),
             _ => (memory, 0),
@@ -151,7 +168,7 @@ pub(crate) fn on_gpus(
         let free = share.used_and_free.filter(|_| measured.is_some()).map(|(_, free)| free);
         GpuNeed { uuid: share.uuid, bytes, restore_bytes, free }
     };
-    Ok(measured.as_ref().unwrap_or(&machine.footprint).0.values().map(need).collect())
+    Ok(measured.as_ref().unwrap_or(&machine.footprint).0.iter().map(need).collect())
 }
 
 fn left_to_driver(memory: &Memory) -> impl Iterator<Item = (Device, u64)> {
@@ -176,6 +193,7 @@ mod tests {
         assert_eq!(need(9000, 9000, Some(263)), (527 + 100, 527 + 512));
         assert_eq!(need(9000, 9000, None), (776 + 100, 776 + 512));
         assert_eq!(need(525, 9000, Some(800)), (525 + 100, 525 + 512), "alone on one of its GPUs");
-        assert_eq!(need(9000, 110, Some(263)), (527 + 100, 527 + 55), "on a full GPU");
+        assert_eq!(need(9000, 110, Some(263)), (527 + 100, 527 + 100), "on a full GPU");
+        assert_eq!(need(9000, 300, Some(263)), (527 + 100, 527 + 150), "on a nearly full one");
     }
 }

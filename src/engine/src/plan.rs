@@ -3,6 +3,7 @@
 //! A chunk is as many tiles as fit in one transfer and lie end to end in the image. So a large range
 //! is split over many chunks, and small ranges share one. Neighbours become a single copy.
 
+use crate::Traffic;
 use gpuckpt_codec::{Job, MAX_TILE};
 use gpuckpt_cuda::{Address, Span};
 use gpuckpt_image::{Form, Index, Tile};
@@ -68,7 +69,7 @@ impl Chunk<'_> {
         self.spans(|tile| tile.address)
     }
 
-    /// Where its bytes come from, once its [`jobs`](Self::jobs) have been encoded into `staging`.
+    /// Where its bytes are on the device, while the codes of its [`jobs`](Self::jobs) are in `staging`.
     pub fn sources(&self, staging: Address) -> Vec<Span> {
         self.spans(|tile| match tile.form {
             Form::Coded(_) => staging + (tile.offset - self.range.start) as u64,
@@ -94,6 +95,20 @@ impl Chunk<'_> {
         let spans = coalesce(self.tiles.iter().map(|tile| (span(*tile), ())));
         spans.into_iter().map(|(span, ())| span).collect()
     }
+}
+
+/// What a copy moves and skips, if the tiles that `are_sent` cross the link.
+pub(crate) fn traffic(index: &Index, are_sent: fn(&Tile) -> bool, streams: usize) -> Traffic {
+    let (size, mut traffic) = (index.tile_size, Traffic { streams, ..Traffic::default() });
+    for tile in &index.tiles {
+        traffic.raw += size as u64;
+        match tile.form {
+            Form::Filled(_) => traffic.filled += size as u64,
+            _ if are_sent(tile) => traffic.sent += tile.range(size).len() as u64,
+            _ => traffic.unchanged += size as u64,
+        }
+    }
+    traffic
 }
 
 /// The runs of tiles that one word fills, each with its word.

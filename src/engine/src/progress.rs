@@ -86,7 +86,7 @@ impl std::fmt::Display for Phase {
 }
 
 /// The bytes of one copy.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Traffic {
     /// The device memory.
     pub raw: u64,
@@ -102,6 +102,10 @@ pub struct Traffic {
     pub direct: u64,
     /// The streams that sent it.
     pub streams: usize,
+    /// The device memory that the keeper made and filled.
+    pub by_keeper: u64,
+    /// How long that took the keeper.
+    pub keeper_time: Duration,
 }
 
 impl Traffic {
@@ -118,6 +122,8 @@ impl Traffic {
         self.sent += other.sent;
         self.direct += other.direct;
         self.streams += other.streams;
+        self.by_keeper += other.by_keeper;
+        self.keeper_time += other.keeper_time;
     }
 }
 
@@ -153,6 +159,8 @@ pub struct Snapshot {
     pub gpus: Vec<Uuid>,
     /// The size of the host image, in use or kept.
     pub image_bytes: u64,
+    /// Whether the keeper helped in the latest command that asked it, or why not.
+    pub keeper: Option<Result<(), String>>,
     /// How often the memory has left and come back.
     pub cycles: u64,
     /// The latest suspend that succeeded.

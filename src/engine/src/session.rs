@@ -2,20 +2,35 @@
 //! ends, the process is left where the command began or where it was to lead.
 
 use crate::{
-    Cause, Config, DRIVER_IMAGE, Error, Lifecycle, Needs, Options, Phase, Report, Snapshot, Stage,
-    State,
+    Cause, Config, DRIVER_IMAGE, Error, Keeper, Lifecycle, Needs, Options, Phase, Report, Snapshot,
+    Stage, State,
     lifecycle::Machine,
     needs::{self, Footprint},
     obstacles, placement,
     quiesce::quiesce,
 };
-use gpuckpt_cuda::{Code, GpuPair, ProcessState};
+use gpuckpt_cuda::{Code, GpuPair, ProcessState, Uuid};
 use gpuckpt_image::Room;
 use parking_lot::MutexGuard;
 use std::{
     sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
+
+/// The room that a process may take before it is known that all of its memory fits.
+#[derive(Clone, Debug, Default)]
+pub struct Spare {
+    /// On each GPU.
+    pub bytes: Vec<(Uuid, u64)>,
+    /// Whether the process fills that room itself, and does not only let the keeper begin.
+    pub fill: bool,
+}
+
+impl Spare {
+    pub(crate) fn on(&self, gpu: Uuid) -> u64 {
+        self.bytes.iter().find(|(uuid, _)| *uuid == gpu).map_or(0, |&(_, bytes)| bytes)
+    }
+}
 
 /// A command that is under way.
 pub struct Session {
@@ -25,6 +40,9 @@ pub struct Session {
     /// The command's start and its goal, the one nearer to running first.
     ends: [Stage; 2],
     options: Options,
+    keeper: Option<&'static dyn Keeper>,
+    /// Whether the keeper is still to be shown the image. A repeated suspend reaches a new keeper.
+    is_suspend: bool,
     /// When the latest of `phases` ended.
     clock: Instant,
     phases: Vec<(Phase, Duration)>,
@@ -36,6 +54,7 @@ impl Session {
         machine: MutexGuard<'static, Machine>,
         goal: Stage,
         options: Options,
+        keeper: Option<&'static dyn Keeper>,
     ) -> Self {
         let origin = machine.stage;
         let start = if origin.is_passing() { Stage::Released } else { origin };
@@ -47,6 +66,8 @@ impl Session {
             origin,
             ends: [start.min(goal), start.max(goal)],
             options,
+            keeper,
+            is_suspend: goal >= Stage::Released,
             clock: Instant::now(),
             phases: Vec::new(),
         }
@@ -81,7 +102,8 @@ impl Session {
             let ignore_rdma = self.options.ignore_rdma || config.ignore_rdma;
             obstacles::check(memory, checkpoint, ignore_rdma, &self.options.party)?;
             let host_bytes = needs::on_host(memory, config, &self.machine, checkpoint)?;
-            Ok(Needs { host_bytes, host_rooms: Room::measure(), gpus: Vec::new() })
+            let scratch_bytes = needs::scratch(config);
+            Ok(Needs { host_bytes, host_rooms: Room::measure(), gpus: Vec::new(), scratch_bytes })
         })
     }
 
@@ -98,6 +120,9 @@ impl Session {
             if end < Stage::Released && machine.stage >= Stage::Unmapping {
                 let is_resume = self.origin > Stage::Locked;
                 machine.stash.find_files(self.options.folder.as_deref().filter(|_| is_resume))?;
+            }
+            if end < Stage::Released && machine.stage == Stage::Checkpointed {
+                machine.stash.claim();
             }
             Ok(Needs { gpus: needs::on_gpus(memory, machine, end)?, ..Needs::default() })
         })
@@ -149,9 +174,23 @@ impl Session {
     }
 
     /// Walks towards running, as far as `to` or the nearer end.
-    pub fn up(&mut self, to: Stage, device_map: &[GpuPair]) -> Result<(), Error> {
-        let target = to.max(self.ends[0]);
-        if target < self.machine.stage { self.walk(target, device_map) } else { Ok(()) }
+    pub fn up(&mut self, to: Stage, device_map: &[GpuPair], spare: &Spare) -> Result<(), Error> {
+        let (target, brings_memory) = (to.max(self.ends[0]), self.ends[0] < Stage::Released);
+        if brings_memory && self.machine.stage == Stage::Checkpointed {
+            self.machine.stash.order(device_map, spare);
+        }
+        if target < self.machine.stage {
+            self.walk(target, device_map)?;
+        }
+        if brings_memory && spare.fill && self.machine.stage == Stage::Released {
+            let Lifecycle { memory, progress, .. } = self.lifecycle;
+            self.show(State::Resuming);
+            self.machine.stage = Stage::Unmapping;
+            self.timed(Phase::CopyIn, |session| {
+                session.machine.stash.fill(memory, Some(spare), &progress.copied_bytes)
+            })?;
+        }
+        Ok(())
     }
 
     /// Ends the session, and returns the state that it left.
@@ -182,6 +221,11 @@ impl Session {
                 self.lifecycle.tidy(&mut self.machine);
             }
         }
+        let Machine { stage, stash, footprint, .. } = &mut *self.machine;
+        if std::mem::take(&mut self.is_suspend) && *stage >= Stage::Released {
+            stash.offer(footprint);
+        }
+        stash.leave_the_keeper();
         self.publish();
         // Nothing is left to do for a second call.
         (self.origin, self.ends) = (self.machine.stage, [self.machine.stage; 2]);
@@ -192,7 +236,7 @@ impl Session {
         while let Some((phase, next)) = self.machine.stage.step_towards(target) {
             match phase {
                 Some(phase) => self.timed(phase, |session| session.step(phase, device_map))?,
-                None => self.machine.stash.end_cycle(self.lifecycle.memory.driver),
+                None => self.machine.stash.end_cycle(self.lifecycle.memory),
             }
             self.machine.stage = next;
         }
@@ -205,7 +249,7 @@ impl Session {
         let (machine, driver, copied) = (&mut *self.machine, memory.driver, &progress.copied_bytes);
         match phase {
             Phase::Check | Phase::Drain => return Err(Cause::WrongState),
-            Phase::CopyOut => machine.stash.save(memory, config, copied)?,
+            Phase::CopyOut => machine.stash.save(memory, config, self.keeper, copied)?,
             Phase::Detach => {
                 // The mappings are then the last hold on the memory.
                 machine.stash.check_owners_live(memory)?;
@@ -242,6 +286,7 @@ impl Session {
                 machine.harmed = restored.is_err_and(|error| !refused(error.code));
                 restored?;
                 machine.footprint.follow(device_map);
+                machine.stash.follow(device_map);
             }
             Phase::DriverUnlock => driver.own_process().unlock()?,
             Phase::Grow => machine.shrunk.grow(driver)?,
@@ -303,6 +348,7 @@ impl Session {
             now.gpus = if stage > Stage::Released { footprint.uuids() } else { Vec::new() };
             now.harmed = (harmed && now.checkpointed) || is_orphaned;
             now.image_bytes = stash.image_bytes();
+            now.keeper = stash.keepers_answer.clone();
             match (self.origin > Stage::Locked, stage > Stage::Locked) {
                 (false, true) if stage == self.ends[1] => now.last_suspend = Some(report),
                 (true, false) => {

@@ -1,15 +1,17 @@
 //! The memory of one cycle: what is saved, where it is, and how to put it back.
 
 use crate::{
-    Cause, Config, Memory, Shareable, Traffic,
+    Cause, Config, Delivery, Keeper, Memory, Shareable, Spare, Traffic,
     block::Block,
     buffers::Buffers,
+    needs::Footprint,
+    part::Part,
     placement,
     transfer::Transfer,
     workers::{in_background, side_by_side},
 };
 use gpuckpt_codec::Compiled;
-use gpuckpt_cuda::{Device, Driver, insist};
+use gpuckpt_cuda::{Device, Driver, GpuPair, insist};
 use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, memfd_create};
 use std::{
@@ -19,13 +21,6 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Instant,
 };
-
-/// One device's part of a cycle.
-struct Part {
-    /// In the order of their windows.
-    blocks: Mutex<Vec<Block>>,
-    transfer: Transfer,
-}
 
 #[derive(Default)]
 pub(crate) struct Stash {
@@ -40,6 +35,12 @@ pub(crate) struct Stash {
     exported: BTreeSet<(u32, u64)>,
     /// For each device that has had a context, unless it cannot run them.
     kernels: BTreeMap<Device, Option<Compiled>>,
+    /// Set if it may help in this cycle.
+    keeper: Option<&'static dyn Keeper>,
+    /// The orders of the last cycle.
+    delivered: Vec<Box<dyn Delivery>>,
+    /// What came of asking the keeper, as of the latest command that did.
+    pub keepers_answer: Option<Result<(), String>>,
     traffic: Traffic,
 }
 
@@ -53,8 +54,9 @@ impl Stash {
         self.buffers.values().map(Buffers::resident_bytes).sum()
     }
 
-    pub fn bytes_by_device(&self) -> impl Iterator<Item = (Device, u64)> {
-        self.parts.iter().map(|(&device, part)| (device, part.transfer.bytes()))
+    /// The memory that is still to be made on each device.
+    pub fn missing_bytes(&self) -> impl Iterator<Item = (Device, u64)> {
+        self.parts.iter().map(|(&device, part)| (device, part.missing_bytes()))
     }
 
     /// The files that hold the memory.
@@ -113,12 +115,14 @@ impl Stash {
         &mut self,
         memory: &Memory,
         config: &Config,
+        keeper: Option<&'static dyn Keeper>,
         copied: &AtomicU64,
     ) -> Result<(), Cause> {
         self.unpin(memory, None)?;
+        self.keeper = keeper;
         memory.loans.set_disturbed(false);
         let saved = self.plan(memory, config).and_then(|()| self.download(memory, copied));
-        saved.inspect_err(|_| self.end_cycle(memory.driver))
+        saved.inspect_err(|_| self.drop_parts(memory.driver))
     }
 
     /// Fills the image from the device, which must hold every byte.
@@ -179,24 +183,72 @@ impl Stash {
         // A resume that failed has left it pinned.
         self.unpin(memory, None)?;
         memory.loans.neighbours.replace_descriptors(&self.exported, &placeholder)?;
-        self.each_device(|part, _| {
-            Ok(part.blocks.lock().iter_mut().try_for_each(|block| block.release(memory.driver))?)
+        self.each_device(|part, _| Ok(part.release(memory.driver)?))?;
+        self.delivered.drain(..).for_each(Delivery::end);
+        memory.set_foreign(BTreeSet::new());
+        Ok(())
+    }
+
+    /// Shows the keeper the image of released memory.
+    pub fn offer(&mut self, footprint: &Footprint) {
+        let Some(keeper) = self.keeper else { return };
+        for ((&device, part), buffers) in self.parts.iter_mut().zip(self.buffers.values()) {
+            part.offer(keeper, buffers, footprint.restore_bytes(device, part.missing_bytes()));
+        }
+    }
+
+    /// Takes over the uploads that the keeper has begun ahead of the process.
+    pub fn claim(&mut self) {
+        let Some(keeper) = self.keeper else { return };
+        self.parts.values_mut().for_each(|part| part.claim(keeper));
+    }
+
+    /// Has the keeper begin on what fits in the spare room. This makes no driver call.
+    pub fn order(&mut self, device_map: &[GpuPair], spare: &Spare) {
+        let Some(keeper) = self.keeper else { return };
+        for part in self.parts.values_mut() {
+            let gpu = part.gpu.moved_by(device_map);
+            part.order(keeper, gpu, spare.on(gpu));
+        }
+    }
+
+    /// Ends a command's dealings with the keeper.
+    pub fn leave_the_keeper(&mut self) {
+        for part in self.parts.values_mut() {
+            part.end_orders();
+        }
+        self.note_keepers_answer();
+    }
+
+    fn note_keepers_answer(&mut self) {
+        let answers = self.parts.values_mut().filter_map(|part| part.keepers_answer.take());
+        self.keepers_answer = answers.reduce(Result::and).or(self.keepers_answer.take());
+    }
+
+    /// Notes a restore onto other GPUs.
+    pub fn follow(&mut self, device_map: &[GpuPair]) {
+        self.parts.values_mut().for_each(|part| part.gpu = part.gpu.moved_by(device_map));
+    }
+
+    /// Brings back what fits in the spare room, or else everything. The image stays whole.
+    pub fn fill(
+        &mut self,
+        memory: &Memory,
+        spare: Option<&Spare>,
+        copied: &AtomicU64,
+    ) -> Result<(), Cause> {
+        self.unpin(memory, None)?;
+        copied.store(self.parts.values().map(Part::filled_bytes).sum(), Relaxed);
+        let keeper = self.keeper;
+        self.each_device(|part, buffers| {
+            part.fill(keeper, buffers, spare.map_or(u64::MAX, |spare| spare.on(part.gpu)), copied)
         })
     }
 
-    /// Maps what is not mapped, and copies everything back. The image stays whole.
+    /// Brings back whatever is not back yet.
     pub fn restore(&mut self, memory: &Memory, copied: &AtomicU64) -> Result<(), Cause> {
-        self.unpin(memory, None)?;
-        copied.store(0, Relaxed);
-        self.copy_each_device(|part, buffers| {
-            part.transfer.upload(buffers, copied, |mapped_up_to| {
-                for block in part.blocks.lock().iter_mut() {
-                    block.restore(memory.driver)?;
-                    mapped_up_to(block.window().end());
-                }
-                Ok(())
-            })
-        })?;
+        self.fill(memory, None, copied)?;
+        self.copy_each_device(Part::finish)?;
         memory.loans.neighbours.replace_descriptors(&self.exported, &|what| {
             Ok(memory.export(what).map_err(Cause::Export)?.descriptor)
         })
@@ -222,7 +274,10 @@ impl Stash {
         (self.borrowed, self.exported) = (memory.borrowed_blocks()?, memory.exported_handles());
         let contexts = memory.contexts.live()?;
         let streams = config.streams.unwrap_or_else(|| placement::default_streams(by_device.len()));
-        self.buffers.retain(|device, _| by_device.contains_key(device));
+        let is_shared = self.keeper.is_some() && config.store.is_none();
+        self.buffers.retain(|device, buffers| {
+            by_device.contains_key(device) && buffers.image.shared().is_some() == is_shared
+        });
         for (device, mut blocks) in by_device {
             // Any context on a device sees all of the memory that is mapped for the device.
             let context = match contexts.iter().find(|(_, of)| *of == device) {
@@ -230,8 +285,9 @@ impl Stash {
                 None => driver.retain_primary(device).inspect(|_| self.retained.push(device))?,
             };
             if let Entry::Vacant(slot) = self.buffers.entry(device) {
-                slot.insert(Buffers::new(driver, device)?);
+                slot.insert(Buffers::new(driver, device, is_shared)?);
             }
+            let gpu = driver.uuid(device)?;
             if let Err(error) = blocks.iter_mut().try_for_each(|block| block.open_window(driver)) {
                 close_windows(driver, blocks);
                 return Err(error.into());
@@ -241,16 +297,24 @@ impl Stash {
             let code = self.kernels.get(&device).cloned().flatten();
             let transfer =
                 Transfer::new(driver, (context, device), &windows, config, streams, code);
-            self.parts.insert(device, Part { blocks: Mutex::new(blocks), transfer });
+            self.parts.insert(device, Part::new(blocks, transfer, gpu));
         }
         Ok(())
     }
 
     /// Drops what only the copies needed, once the device holds the memory.
-    pub fn end_cycle(&mut self, driver: &Driver) {
+    pub fn end_cycle(&mut self, memory: &Memory) {
+        let blocks = self.parts.values().flat_map(|part| &part.blocks);
+        memory.set_foreign(blocks.filter(|block| block.is_foreign).map(|block| block.id).collect());
+        self.note_keepers_answer();
+        self.delivered.extend(self.parts.values_mut().flat_map(|part| part.delivered.drain(..)));
+        self.drop_parts(memory.driver);
+    }
+
+    fn drop_parts(&mut self, driver: &Driver) {
         self.borrowed.clear();
         for part in std::mem::take(&mut self.parts).into_values() {
-            close_windows(driver, part.blocks.into_inner());
+            close_windows(driver, part.blocks);
         }
         for device in self.retained.drain(..) {
             let _ = insist(|| driver.cuDevicePrimaryCtxRelease_v2(device));

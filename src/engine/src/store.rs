@@ -1,6 +1,6 @@
 //! Where a device's image is on the disk.
 
-use crate::Cause;
+use crate::{Cause, ImageId};
 use gpuckpt_cuda::Device;
 use gpuckpt_image::{Defect, EXTENSION, Index, Origin, Reader, Writer};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -21,19 +21,24 @@ pub fn keep_image_files() {
     SERIES.fetch_add(1, Relaxed);
 }
 
+pub(crate) fn new_id() -> Result<ImageId, Cause> {
+    let mut id = ImageId::default();
+    getrandom(&mut id, GetRandomFlags::empty())
+        .map_err(|errno| Cause::Host { what: "random bytes".into(), source: errno.into() })?;
+    Ok(id)
+}
+
 /// An image file of this process.
 #[derive(Clone)]
 pub(crate) struct ImageFile {
     pub path: PathBuf,
-    origin: Origin,
+    pub origin: Origin,
 }
 
 impl ImageFile {
     /// Names a new file. It replaces this process's earlier one in that folder, and no other's.
     pub fn new(folder: &Path, device: Device) -> Result<Self, Cause> {
-        let (pid, mut id) = (std::process::id(), [0; 16]);
-        getrandom(&mut id, GetRandomFlags::empty())
-            .map_err(|errno| Cause::Host { what: "random bytes".into(), source: errno.into() })?;
+        let (pid, id) = (std::process::id(), new_id()?);
         let created = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         let life = life().unwrap_or(u64::from_le_bytes(id.as_chunks().0[0]));
         let path = folder.join(format!("{pid}-{life:016x}-gpu{}.{EXTENSION}", device.0));

@@ -5,7 +5,7 @@
 //! at rest launch once more, one launch at a time, while the stalled ones stay closed. If the call
 //! is the member's own, only an open gate helps, so all gates open briefly now and then.
 
-use crate::group::Group;
+use crate::group::{Group, Takes};
 use gpuckpt_control::{Failure, Reply, Step};
 use std::{
     collections::BTreeMap,
@@ -22,7 +22,7 @@ const BREATHER: Duration = Duration::from_millis(10);
 const FIRST_GRACE: Duration = Duration::from_millis(10);
 const ROUND: Duration = Duration::from_millis(1);
 
-pub(crate) fn drain(group: &mut Group, timeout: Duration) -> Result<(), Failure> {
+pub(crate) fn drain(group: &mut Group<impl Takes>, timeout: Duration) -> Result<(), Failure> {
     let deadline = Instant::now() + timeout;
     let (mut patience, mut grace) = (FIRST_PATIENCE, FIRST_GRACE);
     // Since when each member has not been seen at rest.
@@ -47,7 +47,7 @@ pub(crate) fn drain(group: &mut Group, timeout: Duration) -> Result<(), Failure>
 
 /// Returns the member that has been `restless` longest by `give_up`, and what it waits for.
 fn attempt(
-    group: &mut Group,
+    group: &mut Group<impl Takes>,
     give_up: Instant,
     grace: &mut Duration,
     restless: &mut BTreeMap<u32, Instant>,

@@ -12,32 +12,36 @@ const MAX_ERROR_CHARS: usize = 640;
 pub type Steps<'a> = Box<dyn FnMut(Step) -> Reply + 'a>;
 
 /// Has the calling process join a party, without its socket.
-pub type Local<'a> = &'a dyn Fn(&Request, Vec<u32>) -> Result<Steps<'a>, Failure>;
+pub type Local<'a, L = Steps<'a>> = &'a dyn Fn(&Request, Vec<u32>) -> Result<L, Failure>;
 
-enum Link<'a> {
+/// What takes the calling process's steps. [`Steps`] cannot go to another thread.
+pub(crate) trait Takes: FnMut(Step) -> Reply {}
+
+impl<L: FnMut(Step) -> Reply> Takes for L {}
+
+enum Link<L> {
     Remote(Joined),
-    Local(Steps<'a>),
+    Local(L),
     /// It has finished by itself, in this state, since the coordinator was silent.
     Left(Box<Status>),
     /// It has ended or does not answer. If it lives, it finishes by itself.
     Lost(Failure),
 }
 
-struct Member<'a> {
+struct Member<L> {
     pid: u32,
-    link: Link<'a>,
+    link: Link<L>,
     /// Whether it takes no more steps but the last.
     dropped_out: bool,
 }
 
-#[derive(Default)]
-pub(crate) struct Group<'a> {
-    members: Vec<Member<'a>>,
+pub(crate) struct Group<L> {
+    members: Vec<Member<L>>,
     /// Set while going back, where a member's failure only makes it drop out.
     pub forgiving: bool,
 }
 
-impl Link<'_> {
+impl<L: Takes> Link<L> {
     fn begin(&self, step: &Step) {
         if let Self::Remote(joined) = self {
             joined.begin(step);
@@ -73,27 +77,30 @@ impl Link<'_> {
     }
 }
 
-impl<'a> Group<'a> {
-    /// `pids` are in order, so that two commands never wait for each other's processes.
+impl<L: Takes> Group<L> {
+    pub fn new() -> Self {
+        Self { members: Vec::new(), forgiving: false }
+    }
+
+    /// Adds `pid`, one of `party`. Processes must be joined in the order of their pids, so that two
+    /// commands never wait for each other's.
     pub fn join(
         &mut self,
         request: &Request,
-        pids: &[u32],
-        local: Option<Local<'a>>,
+        pid: u32,
+        party: &[u32],
+        local: Option<Local<L>>,
     ) -> Result<(), Failure> {
-        let names: Vec<_> = pids.iter().map(|&pid| Target(pid).own_name().ok()).collect();
-        for (&pid, own) in pids.iter().zip(&names) {
-            // A process knows the others by their pids in its own namespace.
-            let known =
-                names.iter().flatten().filter(|name| own.is_some_and(|own| own.0 == name.0));
-            let party = known.map(|name| name.1).collect();
-            let link = match local.filter(|_| pid == std::process::id()) {
-                Some(join) => join(request, party).map(Link::Local),
-                None => Client::new(pid).join(request, party).map(Link::Remote).map_err(Into::into),
-            };
-            let link = link.map_err(|failure| failure.of(pid))?;
-            self.members.push(Member { pid, link, dropped_out: false });
-        }
+        // A process knows the others by their pids in its own namespace.
+        let namespace = Target(pid).own_name().ok().map(|(namespace, _)| namespace);
+        let names = party.iter().filter_map(|&pid| Target(pid).own_name().ok());
+        let party = names.filter(|name| Some(name.0) == namespace).map(|name| name.1).collect();
+        let link = match local.filter(|_| pid == std::process::id()) {
+            Some(join) => join(request, party).map(Link::Local),
+            None => Client::new(pid).join(request, party).map(Link::Remote).map_err(Into::into),
+        };
+        let link = link.map_err(|failure| failure.of(pid))?;
+        self.members.push(Member { pid, link, dropped_out: false });
         Ok(())
     }
 
@@ -142,9 +149,9 @@ impl<'a> Group<'a> {
         Ok(())
     }
 
-    pub fn check(&mut self, step: &Step) -> Result<Vec<Needs>, Failure> {
+    pub fn check(&mut self, step: &Step) -> Result<BTreeMap<u32, Needs>, Failure> {
         let needs = |(pid, reply)| match reply {
-            Reply::Needs(needs) => Ok(needs),
+            Reply::Needs(needs) => Ok((pid, needs)),
             _ => Err(Failure::refusal("the reply is of the wrong kind").of(pid)),
         };
         self.each(|_| step.clone())?.into_iter().map(needs).collect()

@@ -10,6 +10,7 @@ mod gpus;
 mod group;
 mod procedure;
 mod room;
+mod swap;
 mod tree;
 mod turn;
 
@@ -17,5 +18,6 @@ pub use device_map::find as find_gpu;
 pub use gpus::{Gpu, Survey, ask_nvidia_smi};
 pub use group::{Local, Steps};
 pub use procedure::carry_out;
+pub use swap::{Side, swap};
 pub use tree::{Choice, choose};
-pub use turn::Turn;
+pub use turn::{RUNTIME_FOLDER, Turn, make_runtime_folder};

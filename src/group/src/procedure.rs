@@ -1,8 +1,12 @@
 //! The way down and the way up. Each undoes the other.
 
-use crate::{Local, Survey, drain::drain, group::Group, room};
-use gpuckpt_control::{Failure, Mark, Request, Status, Step};
-use std::time::Duration;
+use crate::{
+    Local, Survey,
+    drain::drain,
+    group::{Group, Takes},
+    room::{self, Fit},
+};
+use gpuckpt_control::{Failure, Mark, Needs, Request, Status, Step};
 
 /// Carries `request` out on the processes `pids`, which are in order, and returns their states.
 pub fn carry_out(
@@ -11,65 +15,87 @@ pub fn carry_out(
     local: Option<Local>,
     survey: Survey,
 ) -> Result<Vec<Status>, Failure> {
-    let mut procedure = Procedure { group: Group::default(), survey, moved: false };
-    let result = procedure.group.join(request, pids, local).and_then(|()| match request {
+    let mut procedure = Procedure::new(survey);
+    let joined = pids.iter().try_for_each(|&pid| procedure.group.join(request, pid, pids, local));
+    let result = joined.and_then(|()| match request {
         Request::Resume { device_map, .. } | Request::Restore { device_map } => {
-            procedure.or_back(|this| this.up(device_map), Procedure::leave_the_gpu)
+            procedure.up(device_map).inspect_err(|_| procedure.undo(Procedure::leave_the_gpu))
         }
         Request::Unlock => procedure.up(&[]),
-        _ => procedure.or_back(Procedure::down, |this| this.up(&[])),
+        _ => procedure.down().inspect_err(|_| procedure.undo(|this| this.up(&[]))),
     });
     procedure.group.leave(result)
 }
 
-struct Procedure<'a> {
-    group: Group<'a>,
-    survey: Survey,
+pub(crate) struct Procedure<L> {
+    pub group: Group<L>,
+    pub survey: Survey,
     /// Whether the checks have passed, so that a failure has something to undo.
     moved: bool,
 }
 
-impl Procedure<'_> {
-    fn or_back(
-        &mut self,
-        there: impl FnOnce(&mut Self) -> Result<(), Failure>,
-        back: impl FnOnce(&mut Self) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
-        there(self).inspect_err(|_| {
-            self.group.forgiving = true;
-            // Whatever comes of this, the states at the end tell.
-            let _ = self.moved.then(|| back(self));
-        })
+impl<L: Takes> Procedure<L> {
+    pub fn new(survey: Survey) -> Self {
+        Self { group: Group::new(), survey, moved: false }
+    }
+
+    pub fn undo(&mut self, back: impl FnOnce(&mut Self) -> Result<(), Failure>) {
+        self.group.forgiving = true;
+        // Whatever comes of this, the states at the end tell.
+        let _ = self.moved.then(|| back(self));
     }
 
     fn down(&mut self) -> Result<(), Failure> {
-        let timeout = self.check_down()?;
-        drain(&mut self.group, timeout)?;
-        // The applications ran on between the first check and the drain.
-        self.check_down()?;
-        self.moved = true;
-        self.leave_the_gpu()
+        self.bring_to_rest().and_then(|_| self.leave_the_gpu())
     }
 
-    fn check_down(&mut self) -> Result<Duration, Failure> {
-        let needs = self.group.check(&Step::CheckDown)?;
-        room::check_host(&needs).map(|()| room::timeout(&needs))
+    /// Returns what the rest of the way down needs.
+    pub fn bring_to_rest(&mut self) -> Result<Vec<Needs>, Failure> {
+        let timeout = room::timeout(&self.check_down()?);
+        drain(&mut self.group, timeout)?;
+        // The applications ran on between the first check and the drain.
+        self.check_down()
+    }
+
+    fn check_down(&mut self) -> Result<Vec<Needs>, Failure> {
+        let needs = Vec::from_iter(self.group.check(&Step::CheckDown)?.into_values());
+        room::check_host(&needs).map(|()| needs)
+    }
+
+    pub fn leave_the_gpu(&mut self) -> Result<(), Failure> {
+        self.down_to(Mark::Checkpointed)
     }
 
     /// Every byte is saved before any is released, and borrowers let go before owners do.
-    fn leave_the_gpu(&mut self) -> Result<(), Failure> {
-        [Mark::Copied, Mark::Detached, Mark::Checkpointed]
+    pub fn down_to(&mut self, end: Mark) -> Result<(), Failure> {
+        self.moved = true;
+        [Mark::Copied, Mark::Detached, end]
             .into_iter()
             .try_for_each(|to| self.group.all(&Step::Down { to }))
     }
 
     /// No copy takes room from another's restore, and no gate opens before all memory is shared again.
-    fn up(&mut self, device_map: &[[String; 2]]) -> Result<(), Failure> {
-        let device_map = room::claim_gpus(&mut self.group, device_map, self.survey)?;
+    pub fn up(&mut self, wishes: &[[String; 2]]) -> Result<(), Failure> {
+        let device_map = room::claim_gpus(&mut self.group, wishes, self.survey)?;
+        let fit = Fit::measure(&mut self.group, device_map, self.survey)?;
+        fit.check()?;
+        self.restore(&fit, false)?;
+        self.up_through(&[Mark::Detached, Mark::Copied, Mark::Running])
+    }
+
+    /// Has the driver restore the members, while keepers use the room that it leaves. With `fill`,
+    /// the members then use up that room themselves.
+    pub fn restore(&mut self, fit: &Fit, fill: bool) -> Result<(), Failure> {
         self.moved = true;
-        self.group.all(&Step::Up { to: Mark::Released, device_map })?;
-        [Mark::Detached, Mark::Copied, Mark::Running]
-            .into_iter()
-            .try_for_each(|to| self.group.all(&Step::Up { to, device_map: Vec::new() }))
+        let (to, spare) = (Mark::Released, fit.spare());
+        let step = |pid| {
+            let spare = spare.get(&pid).cloned().unwrap_or_default();
+            Step::Up { to, device_map: fit.device_map.clone(), spare, fill }
+        };
+        self.group.each(step).map(drop)
+    }
+
+    pub fn up_through(&mut self, marks: &[Mark]) -> Result<(), Failure> {
+        marks.iter().try_for_each(|&to| self.group.all(&Step::up(to)))
     }
 }

@@ -15,6 +15,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// The default of `GPUCKPT_RUNTIME_DIR`.
+pub const RUNTIME_FOLDER: &str = "/tmp/gpuckpt";
+
 /// A process's part in the turn on one GPU, until it is dropped.
 pub struct Turn {
     _file: OwnedFd,
@@ -43,11 +46,14 @@ impl Turn {
     }
 }
 
-/// The folder and the file are for every user, as the GPUs are. Nothing is ever written to them.
+/// Makes the folder unless it exists. It is for every user, as the GPUs are.
+pub fn make_runtime_folder(folder: &Path) -> Result<(), Errno> {
+    mkdir(folder, Mode::RWXU).map_or(Ok(()), |()| chmod(folder, Mode::from(0o1777)))
+}
+
+/// The file is for every user too. Nothing is ever written to it.
 fn open_lock(folder: &Path, uuid: &str) -> Result<OwnedFd, Errno> {
-    if mkdir(folder, Mode::RWXU).is_ok() {
-        chmod(folder, Mode::from(0o1777))?;
-    }
+    make_runtime_folder(folder)?;
     let name: String = uuid.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '-').collect();
     let (path, mode) = (folder.join(name + ".lock"), Mode::from(0o666));
     let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;

@@ -6,7 +6,7 @@ use std::{
     ops::{Deref, DerefMut},
 };
 
-const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 /// Unmapping holds a lock that the application's own `mmap` needs, so it goes in steps.
 const RELEASE_STEP: usize = 256 << 20;
 const MAX_NODES: usize = 1024;
@@ -25,9 +25,7 @@ impl HostBuffer {
         // The rest only tunes, and some kernels and sandboxes refuse it.
         let _ = map.advise(Advice::DontDump);
         let _ = map.advise(Advice::HugePage);
-        if let Some(node) = node.filter(|&node| node < MAX_NODES) {
-            prefer_node(&map, node);
-        }
+        prefer_node(map.as_ptr(), map.len(), node);
         Ok(Self { map, len })
     }
 
@@ -63,12 +61,14 @@ fn capacity(len: usize) -> usize {
     len.max(1).next_multiple_of(HUGE_PAGE)
 }
 
-fn prefer_node(map: &MmapMut, node: usize) {
+/// Has the pages of a mapping come from `node`, as long as that has room.
+pub(crate) fn prefer_node(start: *const u8, len: usize, node: Option<usize>) {
+    let Some(node) = node.filter(|&node| node < MAX_NODES) else { return };
     let mut mask = [0u64; MAX_NODES / 64];
     mask[node / 64] = 1 << (node % 64);
-    let (start, mode) = (map.as_ptr(), libc::MPOL_PREFERRED);
-    // SAFETY: the call only sets a policy on our own mapping, and reads `MAX_NODES` bits.
-    unsafe { libc::syscall(libc::SYS_mbind, start, map.len(), mode, &mask, MAX_NODES + 1, 0) };
+    let mode = libc::MPOL_PREFERRED;
+    // SAFETY: the call only sets a policy, and reads `MAX_NODES` bits.
+    unsafe { libc::syscall(libc::SYS_mbind, start, len, mode, &mask, MAX_NODES + 1, 0) };
 }
 
 impl Deref for HostBuffer {

@@ -1,13 +1,14 @@
 //! Says for each tile of device memory what stands for it in an image.
 
 use gpuckpt_codec::{Coding, Digest};
+use serde::{Deserialize, Serialize};
 use std::{collections::BTreeSet, ops::Range};
 
 /// An image is packed afresh once its gaps pass one part in this many.
 const MAX_GAPS: usize = 16;
 
 /// The form in which a tile is saved.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Form {
     /// One word fills it, so it takes no room.
     Filled(u32),
@@ -18,7 +19,7 @@ pub enum Form {
 }
 
 /// A piece of device memory that is saved, skipped or coded as a whole.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tile {
     /// Its device address.
     pub address: u64,
@@ -27,10 +28,13 @@ pub struct Tile {
     /// Where its bytes start in the image.
     pub offset: usize,
     /// `None` if the GPU has not surveyed it.
+    #[serde(skip)]
     pub digest: Option<Digest>,
     /// Whether its bytes are in the image already, from an earlier cycle.
+    #[serde(skip)]
     pub kept: bool,
     /// How many of its pages in the image were all zeros when the kernel was first let take them.
+    #[serde(skip)]
     pub zero_pages: Option<usize>,
 }
 
@@ -52,7 +56,7 @@ impl Tile {
 }
 
 /// The tiles of one device.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Index {
     /// The size of each.
     pub tile_size: usize,
@@ -74,6 +78,16 @@ impl Index {
     /// The tiles that have bytes in the image.
     pub fn stored(&self) -> impl Iterator<Item = &Tile> {
         self.tiles.iter().filter(|tile| !matches!(tile.form, Form::Filled(_)))
+    }
+
+    /// The tiles in each of the `ranges`, moved to the address that comes with it. Both are in order.
+    pub fn select(&self, ranges: impl IntoIterator<Item = (Range<u64>, u64)>) -> Self {
+        let below = |address| self.tiles.partition_point(|tile| tile.address < address);
+        let moved = ranges.into_iter().flat_map(|(range, to)| {
+            let tiles = self.tiles[below(range.start)..below(range.end)].iter();
+            tiles.map(move |tile| Tile { address: to + (tile.address - range.start), ..*tile })
+        });
+        Self { tile_size: self.tile_size, tiles: moved.collect() }
     }
 
     /// For tiles that lie end to end: the place of each one that has bytes in `range`, and where
@@ -175,6 +189,15 @@ mod tests {
         let second = after(&first, &contents);
         let places = second.stored().map(|tile| (tile.offset / PAGE, tile.kept)).take(5);
         assert!(places.eq([(11, false), (8, true), (0, false), (16, true), (19, true)]));
+    }
+
+    #[test]
+    fn selected_tiles_move_and_keep_their_place_in_the_image() {
+        let (all, at) = (after(&Index::default(), &[8, 3, 0, 5, 8]), |n: u64| n * TILE as u64);
+        let some = all.select([(at(1)..at(3), at(10)), (at(4)..at(5), at(12))]);
+        let expected =
+            [(1, 10), (2, 11), (4, 12)].map(|(n, to)| Tile { address: at(to), ..all.tiles[n] });
+        assert_eq!(some.tiles, expected);
     }
 
     #[test]

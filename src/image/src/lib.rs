@@ -8,6 +8,7 @@ mod index;
 mod reader;
 mod reclaim;
 mod room;
+mod shared;
 mod writer;
 
 pub use buffer::HostBuffer;
@@ -17,4 +18,5 @@ pub use index::{Form, Index, Tile};
 pub use reader::{EXTENSION, Reader};
 pub use reclaim::{take_back, zero_pages};
 pub use room::Room;
+pub use shared::SharedBuffer;
 pub use writer::Writer;

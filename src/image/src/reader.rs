@@ -6,14 +6,14 @@ use std::{
     io::{BufReader, Seek, SeekFrom},
     os::unix::fs::{FileExt, OpenOptionsExt},
     path::Path,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::Mutex,
     thread,
 };
 
 /// How an image file's name ends.
 pub const EXTENSION: &str = "gpuckpt";
 /// Enough reads in flight to keep a disk busy.
-const VERIFYING_THREADS: usize = 8;
+const THREADS: usize = 8;
 
 /// An open file whose header and index are whole.
 pub struct Reader {
@@ -51,21 +51,37 @@ impl Reader {
 
     /// Reads every tile.
     pub fn verify(&self) -> Result<(), Defect> {
-        let (index, next) = (&self.contents.index, AtomicUsize::new(0));
-        let read_some = || {
+        let index = &self.contents.index;
+        let ranges = Mutex::new(index.stored().map(|tile| tile.range(index.tile_size)));
+        on_many_threads(|| {
             let mut buffer = HostBuffer::new(index.tile_size, None)?;
-            while let Some(tile) = index.tiles.get(next.fetch_add(1, Relaxed)) {
-                let range = tile.range(index.tile_size);
-                self.read(range.start, &mut buffer[..range.len()])?;
-            }
-            Ok(())
-        };
-        thread::scope(|scope| {
-            let start = |_| thread::Builder::new().spawn_scoped(scope, read_some).ok();
-            let helpers = Vec::from_iter((1..VERIFYING_THREADS).filter_map(start));
-            let results =
-                helpers.into_iter().map(|helper| helper.join().expect("it does not panic"));
-            std::iter::once(read_some()).chain(results).collect()
+            each(&ranges).try_for_each(|range| self.read(range.start, &mut buffer[..range.len()]))
         })
     }
+
+    /// Reads the whole image into memory on the NUMA node `node`.
+    pub fn load(&self, node: Option<usize>) -> Result<HostBuffer, Defect> {
+        let index = &self.contents.index;
+        let mut image = HostBuffer::new(index.image_bytes(), node)?;
+        let parts = Mutex::new(index.stored().scan(&mut image[..], |rest, tile| {
+            Some((tile.offset, rest.split_off_mut(..tile.range(index.tile_size).len())?))
+        }));
+        on_many_threads(|| each(&parts).try_for_each(|(offset, part)| self.read(offset, part)))?;
+        drop(parts);
+        Ok(image)
+    }
+}
+
+/// The items that this thread gets of those that several share.
+fn each<I: Iterator>(shared: &Mutex<I>) -> impl Iterator<Item = I::Item> {
+    std::iter::from_fn(|| shared.lock().ok()?.next())
+}
+
+fn on_many_threads(read: impl Fn() -> Result<(), Defect> + Sync) -> Result<(), Defect> {
+    thread::scope(|scope| {
+        let start = |_| thread::Builder::new().spawn_scoped(scope, &read).ok();
+        let helpers = Vec::from_iter((1..THREADS).filter_map(start));
+        let results = helpers.into_iter().map(|helper| helper.join().expect("it does not panic"));
+        std::iter::once(read()).chain(results).collect()
+    })
 }

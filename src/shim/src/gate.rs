@@ -5,7 +5,7 @@
 //! counts. With a fence on both sides, at least one sees the other. While `STATE` is 0 the
 //! trampoline leaves its fence out, and the closer has the kernel run one on every thread instead.
 
-use crate::{ending, per_thread};
+use crate::{contained, ending, per_thread};
 use parking_lot::Mutex;
 use rustix::thread::{MembarrierCommand, futex, membarrier};
 use std::{
@@ -103,6 +103,20 @@ pub fn inside_if_open<T>(work: impl FnOnce() -> T) -> Option<T> {
     let inside = Inside(own_record());
     inside.0.depth.fetch_add(1, SeqCst);
     (!is_closed()).then(work)
+}
+
+/// Runs `work` in the middle of the calling thread's one call, as if that had not begun. `None` if
+/// the call is then turned away.
+pub fn outside<T>(work: impl FnOnce() -> T) -> Option<T> {
+    let record = own_record();
+    record.depth.fetch_sub(1, Release);
+    let result = contained(None, || Some(work()));
+    if enter(false).is_none() {
+        // The call still ends by lowering the count.
+        record.depth.fetch_add(1, SeqCst);
+        return None;
+    }
+    result
 }
 
 fn own_record() -> &'static Record {

@@ -16,6 +16,7 @@ mod host_maps;
 mod libcuda;
 mod lookup;
 mod member;
+mod ownership;
 mod per_thread;
 mod report;
 mod runtime;

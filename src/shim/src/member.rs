@@ -3,7 +3,7 @@
 use crate::{hand_over, report, runtime::Runtime, settings};
 use gpuckpt_control::{Failure, Mark, Reply, Request, Step};
 use gpuckpt_cuda::{GpuPair, Uuid};
-use gpuckpt_engine::{Command, Error, Options, Session, Stage};
+use gpuckpt_engine::{Command, Error, Options, Session, Spare, Stage};
 use gpuckpt_group::Turn;
 use std::time::{Duration, Instant};
 
@@ -96,7 +96,15 @@ impl Member {
                 moved(Ok(()))
             }
             Step::Down { to } => moved(session.down(stage(to))),
-            Step::Up { to, device_map } => moved(session.up(stage(to), &uuids(&device_map)?)),
+            Step::Up { to, device_map, spare, fill } => {
+                let bytes =
+                    spare.iter().filter_map(|(gpu, &bytes)| Some((Uuid::parse(gpu)?, bytes)));
+                moved(session.up(
+                    stage(to),
+                    &uuids(&device_map)?,
+                    &Spare { bytes: bytes.collect(), fill },
+                ))
+            }
             Step::Leave { error } => return Ok(self.leave(error)),
         }
         .map_err(report::failure)

@@ -2,8 +2,8 @@
 
 use crate::{gate, runtime::Runtime, settings, signals};
 use gpuckpt_control::{
-    Allocation, Failure, GpuNeed, HostRoom, Inspection, LeftToDriver, Needs, PhaseTiming, Reply,
-    State, Status, Timing, Upload,
+    Allocation, Failure, GpuNeed, HostRoom, Inspection, KeeperUse, LeftToDriver, Needs,
+    PhaseTiming, Reply, State, Status, Timing, Upload,
 };
 use gpuckpt_cuda::{ProcessState, Span};
 use gpuckpt_engine::{self as engine, Inventory, Memory, Snapshot};
@@ -58,6 +58,11 @@ pub fn status(runtime: &Runtime, now: Snapshot) -> Status {
         cycles: now.cycles,
         suspend_signal: signals::trigger(settings.suspend_signal),
         resume_signal: signals::trigger(settings.resume_signal),
+        keeper: KeeperUse {
+            enabled: settings.keeper,
+            in_use: now.keeper == Some(Ok(())),
+            error: now.keeper.and_then(Result::err),
+        },
         last_suspend: now.last_suspend.map(timing),
         last_resume: now.last_resume.map(timing),
         last_error: now.last_error,
@@ -78,6 +83,8 @@ fn timing(report: engine::Report) -> Timing {
         sent_bytes: traffic.sent,
         direct_bytes: traffic.direct,
         verified_bytes: traffic.verified,
+        keeper_bytes: traffic.by_keeper,
+        keeper_seconds: traffic.keeper_time.as_secs_f64(),
         streams: traffic.streams,
         phases,
     }
@@ -137,6 +144,7 @@ pub fn needs(needs: engine::Needs, timeout: Duration, on_host: bool, on_gpus: bo
             })
             .collect(),
         gpus: needs.gpus.iter().map(gpu).collect(),
+        scratch_bytes: needs.scratch_bytes,
     })
 }
 

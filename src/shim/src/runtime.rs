@@ -10,7 +10,8 @@ use crate::{
 };
 use gpuckpt_control::{Server, Status};
 use gpuckpt_cuda::Driver;
-use gpuckpt_engine::{Lifecycle, Memory};
+use gpuckpt_engine::{Keeper, Lifecycle, Memory};
+use gpuckpt_keeper::Place;
 use std::{
     io,
     sync::{
@@ -65,12 +66,12 @@ pub fn start(driver: &'static Driver) {
     let mut first = false;
     RUNTIME.get_or_init(|| {
         first = true;
-        let memory = Box::leak(Box::new(Memory::new(driver, &Sockets, settings::get().remap)));
-        Runtime {
-            driver,
-            memory,
-            lifecycle: Lifecycle::new(memory, &Gate, settings::get().engine.clone()),
-        }
+        let settings = settings::get();
+        let memory = Box::leak(Box::new(Memory::new(driver, &Sockets, settings.remap)));
+        let keeper = || &*Box::leak(Box::new(Place::own(&settings.runtime_dir))) as &dyn Keeper;
+        let lifecycle =
+            Lifecycle::new(memory, &Gate, settings.keeper.then(keeper), settings.engine.clone());
+        Runtime { driver, memory, lifecycle }
     });
     // Outside the cell, which other threads wait for: this part may need the loader's lock.
     if first {

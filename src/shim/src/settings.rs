@@ -21,6 +21,8 @@ pub struct Settings {
     pub remap: bool,
     /// Whether commands check for room on the host and on the GPUs.
     pub check_room: bool,
+    /// Whether resumes use the keeper.
+    pub keeper: bool,
     pub runtime_dir: PathBuf,
     /// The process that `gpuckpt run` has started.
     launcher: Option<u32>,
@@ -45,7 +47,8 @@ impl Default for Settings {
             keep_context: false,
             remap: true,
             check_room: true,
-            runtime_dir: "/tmp/gpuckpt".into(),
+            keeper: false,
+            runtime_dir: gpuckpt_group::RUNTIME_FOLDER.into(),
             launcher: None,
             log: LevelFilter::WARN,
             disable: false,
@@ -105,6 +108,7 @@ const VARIABLES: &[(&str, Reader)] = &[
         units::switch(value).map(|on| settings.engine.ignore_rdma = on)
     }),
     ("CHECK_ROOM", |settings, value| units::switch(value).map(|on| settings.check_room = on)),
+    ("KEEPER", |settings, value| units::switch(value).map(|on| settings.keeper = on)),
     ("STORE", |settings, value| folder(value).map(|path| settings.engine.store = Some(path))),
     ("RUNTIME_DIR", |settings, value| folder(value).map(|path| settings.runtime_dir = path)),
     ("LAUNCHER", |settings, value| {
@@ -206,6 +210,7 @@ mod tests {
             ("REMAP", "no"),
             ("IGNORE_RDMA", "1"),
             ("CHECK_ROOM", "Off"),
+            ("KEEPER", "On"),
             ("RUNTIME_DIR", "'/Run/my locks'\r"),
             ("LAUNCHER", "7"),
             ("LOG", "DEBUG"),
@@ -230,6 +235,7 @@ mod tests {
             signals_at_load: true,
             keep_context: true,
             check_room: false,
+            keeper: true,
             runtime_dir: "/Run/my locks".into(),
             launcher: Some(7),
             log: LevelFilter::DEBUG,

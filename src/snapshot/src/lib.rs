@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! take:    check > suspend to gpu/ > sockets step aside > CRIU dumps to criu/ > snapshot.json
-//! restore: check > CRIU restores, while gpu/ is read ahead > sockets take their names > resume
+//! restore: check > CRIU restores, while gpu/ is read ahead or uploaded > sockets take their names > resume
 //! ```
 
 #![forbid(unsafe_code)]
@@ -10,6 +10,7 @@
 mod connections;
 mod criu;
 mod driver_sockets;
+mod head_start;
 mod links;
 mod machine;
 mod manifest;

@@ -14,14 +14,13 @@ use std::{
 const THREADS: usize = 4;
 const PIECE: usize = 8 << 20;
 
-/// Reads `files` for as long as `work` runs. What it does not get to, the resume reads directly.
-pub(crate) fn beside<T>(files: &[PathBuf], work: impl FnOnce() -> T) -> T {
+/// Reads `files` until `is_done`. What it does not get to, the resume reads directly.
+pub(crate) fn until(files: &[PathBuf], is_done: &AtomicBool) {
     let files = Vec::from_iter(files.iter().filter_map(|path| File::open(path).ok()));
     let pieces = Mutex::new(files.iter().flat_map(|file| {
         let len = file.metadata().map_or(0, |file| file.len());
         (0..len).step_by(PIECE).map(move |offset| (file, offset))
     }));
-    let is_done = AtomicBool::new(false);
     let read = || {
         let mut buffer = vec![0; PIECE];
         let next = || pieces.lock().ok()?.next().filter(|_| !is_done.load(Relaxed));
@@ -29,8 +28,5 @@ pub(crate) fn beside<T>(files: &[PathBuf], work: impl FnOnce() -> T) -> T {
     };
     thread::scope(|scope| {
         (0..THREADS).for_each(|_| _ = thread::Builder::new().spawn_scoped(scope, read));
-        let result = work();
-        is_done.store(true, Relaxed);
-        result
-    })
+    });
 }

@@ -3,12 +3,18 @@
 use crate::{
     CarryOut, Folder, Machine, Manifest,
     criu::Criu,
-    monitors,
+    head_start, monitors,
     parent::{self, Orders},
     read_ahead, shared_files,
 };
 use gpuckpt_control::{Failure, Request, Status, Target, knock};
-use std::{fs::File, process::Child, thread, time::Instant};
+use std::{
+    fs::File,
+    process::Child,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+    time::Instant,
+};
 
 /// What CRIU says of a pid that is taken.
 const PID_TAKEN: [&str; 3] = ["File exists", "do not match expected", "pid mismatch"];
@@ -50,8 +56,18 @@ pub fn restore(job: &Restore) -> Result<Restored, Failure> {
     folder.hand_images_to(&manifest);
 
     let start = Instant::now();
-    let (mut parent, has_namespace) =
-        read_ahead::beside(&images, || start_tree(job, criu, &manifest))?;
+    let has_started = AtomicBool::new(false);
+    let (started, _uploads) = thread::scope(|scope| {
+        let ahead = scope.spawn(|| {
+            let (uploads, others) = head_start::begin(&images, &device_map);
+            read_ahead::until(&others, &has_started);
+            uploads
+        });
+        let started = start_tree(job, criu, &manifest);
+        has_started.store(true, Relaxed);
+        (started, ahead.join().expect("it does not panic"))
+    });
+    let (mut parent, has_namespace) = started?;
     let criu_seconds = start.elapsed().as_secs_f64();
     let mut tree = Target::with_descendants(&[Target(parent.id())].into());
     tree.remove(&Target(parent.id()));

@@ -2,6 +2,7 @@
 //!
 //! There are two devices and four cards, of which the last is of another type. In the folder
 //! `SIMCUDA_CARDS`, if that is set, each process keeps a file with the bytes that it uses of each.
+//! Further lines have the word `shared`, the card, the inode and the size of memory that others may hold too.
 
 use crate::{
     Host, Text,
@@ -9,7 +10,7 @@ use crate::{
 };
 use gpuckpt_cuda::{Device, GpuPair, Uuid};
 use parking_lot::Mutex;
-use std::{fs, path::PathBuf, sync::LazyLock};
+use std::{collections::BTreeMap, fs, path::PathBuf, sync::LazyLock};
 
 const CARDS: usize = 4;
 
@@ -41,26 +42,56 @@ pub fn remap(pairs: &[GpuPair]) -> Option<()> {
     Some(())
 }
 
-/// What other processes leave of a card.
-pub fn room(card: usize) -> usize {
-    let own = std::process::id().to_string();
+/// What is used of one card.
+#[derive(Default)]
+pub struct Usage {
+    pub own: usize,
+    /// Sizes, by inode.
+    pub shared: BTreeMap<u64, usize>,
+}
+
+impl Usage {
+    pub fn total(&self) -> usize {
+        self.own + self.shared.values().sum::<usize>()
+    }
+}
+
+/// What the other living processes use of a card, together with `usage`.
+pub fn taken(card: usize, mut usage: Usage) -> usize {
     let files = FOLDER.iter().flat_map(|folder| fs::read_dir(folder).unwrap()).flatten();
-    let others = files.filter(|file| file.file_name() != *own && file.path().extension().is_none());
-    let used = |text: String| text.split_whitespace().nth(card)?.parse::<usize>().ok();
-    CAPACITY
-        .saturating_sub(others.filter_map(|file| used(fs::read_to_string(file.path()).ok()?)).sum())
+    let pids =
+        files.filter_map(|file| Some((file.file_name().to_str()?.parse().ok()?, file.path())));
+    // A dead process has no executable, and 0 stands for a program that a test makes up.
+    let counts = |pid: u32| {
+        pid != std::process::id() && (pid == 0 || fs::read_link(format!("/proc/{pid}/exe")).is_ok())
+    };
+    let texts =
+        pids.filter(|(pid, _)| counts(*pid)).filter_map(|(_, path)| fs::read_to_string(path).ok());
+    for line in String::from_iter(texts).lines() {
+        let numbers = Vec::from_iter(line.split(' ').filter_map(|word| word.parse::<usize>().ok()));
+        match numbers[..] {
+            _ if !line.starts_with("shared") => usage.own += numbers.get(card).unwrap_or(&0),
+            [of, inode, size] if of == card => _ = usage.shared.insert(inode as u64, size),
+            _ => {}
+        }
+    }
+    usage.total()
 }
 
 /// Tells the other processes what this one uses now.
 pub fn publish() {
     let Some(folder) = FOLDER.as_ref() else { return };
-    let (is_away, mut world, mut used) =
-        (crate::checkpoint::is_checkpointed(), world(), [0; CARDS]);
+    let (is_away, mut world) = (crate::checkpoint::is_checkpointed(), world());
+    let (mut own, mut shared) = ([0; CARDS], String::new());
     for device in (0..DEVICES).map(Device).filter(|_| !is_away) {
-        used[card_of(device)] = world.used(device);
+        let (card, usage) = (card_of(device), world.usage(device));
+        own[card] = usage.own;
+        shared.extend(
+            usage.shared.iter().map(|(inode, size)| format!("shared {card} {inode} {size}\n")),
+        );
     }
     let file = folder.join(std::process::id().to_string());
-    let text = used.map(|bytes| bytes.to_string()).join(" ") + "\n";
+    let text = own.map(|bytes| bytes.to_string()).join(" ") + "\n" + &shared;
     let _ = fs::write(file.with_extension("new"), text)
         .and_then(|()| fs::rename(file.with_extension("new"), file));
 }
@@ -111,7 +142,7 @@ nvml! {
     }
 
     fn nvmlDeviceGetMemoryInfo_v2(handle: usize, info: Option<&mut [usize; 5]>) {
-        let free = room(handle - 1);
+        let free = CAPACITY.saturating_sub(taken(handle - 1, Usage::default()));
         info.map(|info| info[1..].copy_from_slice(&[CAPACITY, 0, free, CAPACITY - free]))
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::{
     Host, Out, cards, code, context, ensure, pipes, put,
-    world::{DEVICES, world},
+    world::{CAPACITY, DEVICES, world},
 };
 use gpuckpt_cuda::{Code, CuResult, Device, GpuPair, ProcessState, RestoreArgs};
 use memmap2::{MmapMut, MmapOptions};
@@ -113,7 +113,7 @@ fn restore() -> CuResult {
     let mapped = world.mappings.values().map(|mapping| &mapping.physical);
     let imports =
         mapped.chain(world.handles.values().map(|(physical, _)| physical)).any(|p| p.imported);
-    let fits = (0..DEVICES).map(Device).all(|d| world.used(d) <= cards::room(cards::card_of(d)));
+    let fits = (0..DEVICES).map(Device).all(|d| world.taken(d) <= CAPACITY);
     ensure(is_intact, Code::UNKNOWN)?;
     ensure(!imports, Code::INVALID_VALUE).and(ensure(fits, Code::OUT_OF_MEMORY))
 }

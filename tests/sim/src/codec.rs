@@ -29,6 +29,10 @@ pub const KERNELS: [(&str, Kernel); 3] = [
         }
     }),
     ("decode", |device, batch, _, job| {
+        if batch.output != 0 {
+            let (start, size) = (batch.output + u64::from(job.offset), batch.tile_size as usize);
+            write(device, job.tile, &with(device, start, size, READ, |code| code.to_vec())?)?;
+        }
         let decode = |tile: &mut [u8]| reference::decode(tile, job.coding);
         with(device, job.tile, batch.tile_size as usize, WRITE, decode)
     }),

@@ -1,9 +1,10 @@
 //! What tests use to make calls fail or stall, and to look inside.
 
 use crate::{Host, Text, code, world::world};
-use gpuckpt_cuda::CuResult;
+use gpuckpt_cuda::{Code, CuResult};
 use parking_lot::{Condvar, Mutex};
-use std::collections::BTreeMap;
+use rustix::process::{Signal, getpid, kill_process};
+use std::{collections::BTreeMap, ffi::OsString, fs::File, io::Write, sync::LazyLock};
 
 #[derive(Default)]
 struct Script {
@@ -18,7 +19,37 @@ struct Script {
 static SCRIPTS: Mutex<BTreeMap<String, Script>> = Mutex::new(BTreeMap::new());
 static UNPAUSED: Condvar = Condvar::new();
 
+/// Reaches a program that runs no code of the tests'. A test puts a file at `SIMCUDA_TRAP`, with a
+/// function or `*`, a count, and `fail`, `kill` or `stop`. The call that it strikes removes the file.
+fn spring_trap(name: &str) -> CuResult {
+    static PATH: LazyLock<Option<OsString>> = LazyLock::new(|| std::env::var_os("SIMCUDA_TRAP"));
+    static COUNTING: Mutex<()> = Mutex::new(());
+    let Some(path) = PATH.as_ref() else { return Ok(()) };
+    let _counting = COUNTING.lock();
+    let Ok(mut file) = File::options().read(true).write(true).open(path) else { return Ok(()) };
+    let text = std::io::read_to_string(&file).unwrap();
+    let [function, nth, action, ref earlier @ ..] = Vec::from_iter(text.split_whitespace())[..]
+    else {
+        return Ok(());
+    };
+    if !["*", name].contains(&function) {
+        return Ok(());
+    }
+    if earlier.len() + 1 < nth.parse().unwrap() {
+        write!(file, " {name}").unwrap();
+        return Ok(());
+    }
+    let _ = std::fs::remove_file(path);
+    let signal = match action {
+        "kill" => Signal::KILL,
+        "stop" => Signal::STOP,
+        _ => return Err(Code::UNKNOWN),
+    };
+    kill_process(getpid(), signal).or(Err(Code::UNKNOWN))
+}
+
 pub fn intercept(name: &str) -> CuResult {
+    spring_trap(name)?;
     let mut scripts = SCRIPTS.lock();
     let failures = ["*", name].map(|name| {
         let script = scripts.entry(name.into()).or_default();

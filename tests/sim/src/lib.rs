@@ -52,7 +52,17 @@ struct Publishes(&'static str);
 
 impl Drop for Publishes {
     fn drop(&mut self) {
-        let changes = ["Alloc_", "Create", "Free", "Release", "Unmap", "CtxRetain", "SetLimit"];
+        let changes = [
+            "Alloc_",
+            "Create",
+            "Export",
+            "Free",
+            "Import",
+            "Release",
+            "Unmap",
+            "CtxRetain",
+            "SetLimit",
+        ];
         if changes.iter().any(|part| self.0.contains(part)) && !self.0.contains("Event") {
             cards::publish();
         }

@@ -33,6 +33,8 @@ pub struct Physical {
     /// What holds the bytes once they are shared.
     pub file: OnceLock<File>,
     pub imported: bool,
+    /// That of the shared bytes, by which they count once however many hold them.
+    pub inode: OnceLock<u64>,
 }
 
 impl Physical {
@@ -133,6 +135,7 @@ impl World {
             bytes: Mutex::new(bytes),
             file: OnceLock::new(),
             imported: false,
+            inode: OnceLock::new(),
         });
         self.physicals.push(Arc::downgrade(&physical));
         Ok(physical)

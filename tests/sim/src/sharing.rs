@@ -1,18 +1,22 @@
 //! Memory that other processes or devices reach. Shared bytes move into a memfd.
 
 use crate::{
-    Out, code, ensure,
+    Out, cards, code, ensure,
     memory::{Owner, Physical, WRITE, only},
     put,
-    world::world,
+    world::{DEVICES, World, world},
 };
 use gpuckpt_cuda::{Address, AllocationProp, Code, Context, CuResult, Device, Event, MemHandle};
 use memmap2::MmapMut;
 use parking_lot::Mutex;
+use rustix::fs::{MemfdFlags, memfd_create};
 use std::{
     fs::File,
     io::{self, Write},
-    os::fd::{AsRawFd, IntoRawFd},
+    os::{
+        fd::{AsRawFd, IntoRawFd},
+        unix::fs::MetadataExt,
+    },
     sync::{Arc, OnceLock},
 };
 
@@ -32,28 +36,37 @@ fn map(file: &File) -> io::Result<MmapMut> {
 impl Physical {
     fn share(&self) -> &File {
         self.file.get_or_init(|| {
-            let mut file = File::from(
-                rustix::fs::memfd_create("simcuda", rustix::fs::MemfdFlags::CLOEXEC).unwrap(),
-            );
+            let name = format!("simcuda-{}", cards::card_of(self.device()));
+            let mut file = File::from(memfd_create(name, MemfdFlags::CLOEXEC).unwrap());
+            self.inode.get_or_init(|| file.metadata().unwrap().ino());
             let mut bytes = self.bytes.lock();
             file.write_all(&bytes).unwrap();
             *bytes = map(&file).unwrap();
             file
         })
     }
+}
 
-    fn import(pid: u64, descriptor: u64) -> Result<Arc<Self>, Code> {
+impl World {
+    /// As in the real driver, an import cannot be exported, and has lost its other properties.
+    fn import(&mut self, pid: u64, descriptor: u64) -> Result<Arc<Physical>, Code> {
+        let path = format!("/proc/{pid}/fd/{descriptor}");
         let file =
-            File::options().read(true).write(true).open(format!("/proc/{pid}/fd/{descriptor}"));
-        let bytes = file.and_then(|file| map(&file)).or(Err(Code::INVALID_HANDLE))?;
-        let prop = AllocationProp::on(Device(0));
-        Ok(Arc::new(Self {
-            prop,
+            File::options().read(true).write(true).open(&path).or(Err(Code::INVALID_HANDLE))?;
+        let bytes = map(&file).or(Err(Code::INVALID_HANDLE))?;
+        let name = std::fs::read_link(path).unwrap_or_default().display().to_string();
+        let is_its =
+            |device: &Device| name.contains(&format!("simcuda-{}", cards::card_of(*device)));
+        let physical = Arc::new(Physical {
+            prop: AllocationProp::on((0..DEVICES).map(Device).find(is_its).unwrap_or_default()),
             size: bytes.len(),
             bytes: Mutex::new(bytes),
             file: OnceLock::new(),
             imported: true,
-        }))
+            inode: file.metadata().unwrap().ino().into(),
+        });
+        self.physicals.push(Arc::downgrade(&physical));
+        Ok(physical)
     }
 }
 
@@ -92,7 +105,9 @@ api! {
     }
 
     fn cuMemImportFromShareableHandle(handle: Out<MemHandle>, descriptor: u64, _kind: u32) {
-        put(handle, world().reference(Physical::import(std::process::id().into(), descriptor)?))
+        let mut world = world();
+        let physical = world.import(std::process::id().into(), descriptor)?;
+        put(handle, world.reference(physical))
     }
 
     fn cuIpcGetMemHandle(handle: Out<IpcHandle>, address: Address) {
@@ -107,7 +122,8 @@ api! {
         let (context, device) = world.current()?;
         ensure(magic == IPC_MAGIC, Code::INVALID_VALUE)?;
         ensure(pid != std::process::id().into(), Code::INVALID_CONTEXT)?;
-        put(address, world.place(Owner::Import(context), Physical::import(pid, descriptor)?, only(device))?)
+        let physical = world.import(pid, descriptor)?;
+        put(address, world.place(Owner::Import(context), physical, only(device))?)
     }
 
     fn cuIpcCloseMemHandle(address: Address) {

@@ -1,7 +1,8 @@
 //! All of the driver's objects, behind one lock that is never held across a wait.
 
 use crate::{
-    cards, ensure,
+    cards::{self, Usage},
+    ensure,
     memory::{Mapping, Physical},
     pool::PoolState,
     queue::{Marker, Queue, Work},
@@ -110,20 +111,33 @@ impl World {
         state.fault.map_or(Ok((context, state.device)), Err)
     }
 
-    pub fn used(&mut self, device: Device) -> usize {
+    pub fn usage(&mut self, device: Device) -> Usage {
         self.physicals.retain(|physical| physical.strong_count() > 0);
-        let physicals = self.physicals.iter().filter_map(Weak::upgrade);
-        let memory: usize =
-            physicals.filter(|p| p.prop.location == device.into()).map(|p| p.size).sum();
         let contexts = self.contexts.values().filter(|state| state.device == device);
-        memory
-            + contexts
-                .map(|state| CONTEXT_BYTES + CONTEXT_BYTES * state.stack_size / 1024)
-                .sum::<usize>()
+        let own =
+            contexts.map(|state| CONTEXT_BYTES + CONTEXT_BYTES * state.stack_size / 1024).sum();
+        let mut usage = Usage { own, shared: BTreeMap::new() };
+        let physicals = self.physicals.iter().filter_map(Weak::upgrade);
+        for physical in physicals.filter(|physical| physical.prop.location == device.into()) {
+            match physical.inode.get() {
+                Some(&inode) => _ = usage.shared.insert(inode, physical.size),
+                None => usage.own += physical.size,
+            }
+        }
+        usage
+    }
+
+    pub fn used(&mut self, device: Device) -> usize {
+        self.usage(device).total()
+    }
+
+    /// What is taken of the device's card, by all processes.
+    pub fn taken(&mut self, device: Device) -> usize {
+        cards::taken(cards::card_of(device), self.usage(device))
     }
 
     pub fn free(&mut self, device: Device) -> usize {
-        cards::room(cards::card_of(device)).saturating_sub(self.used(device))
+        CAPACITY.saturating_sub(self.taken(device))
     }
 
     /// Marks the work that is queued so far in `context`.

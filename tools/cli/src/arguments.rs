@@ -71,6 +71,8 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
+    /// Suspend one process while another resumes, also if the two do not fit on the GPU together
+    Swap(SwapArguments),
     /// Show a process's state and its last cycle
     Status {
         #[command(flatten)]
@@ -106,11 +108,66 @@ pub enum Command {
         #[arg(value_parser = url)]
         url: String,
     },
+    /// Run the daemon that uploads while the driver restores, or talk to it
+    Keeper(KeeperArguments),
     /// Look at image files; needs no GPU
     #[command(subcommand)]
     Image(Image),
     #[command(name = gpuckpt_snapshot::PARENT_COMMAND, hide = true)]
     Parent,
+}
+
+#[derive(Args)]
+pub struct SwapArguments {
+    /// The process that leaves, or several with commas between
+    #[arg(value_name = "OUT_PID", value_parser = pids)]
+    pub out: Pids,
+    /// The process that arrives, likewise
+    #[arg(value_name = "IN_PID", value_parser = pids)]
+    pub back: Pids,
+    /// Take in all of their descendants
+    #[arg(long)]
+    pub tree: bool,
+    /// Keep the CUDA context of the process that leaves
+    #[arg(long)]
+    pub keep_context: bool,
+    /// How long to wait for another command, and for the GPU's work to end [default: GPUCKPT_TIMEOUT]
+    #[arg(long, value_parser = timeout)]
+    pub timeout: Option<Duration>,
+    /// Go ahead although an RDMA device is open: safe only if no GPU memory is registered with it
+    #[arg(long)]
+    pub ignore_rdma: bool,
+    /// Skip the check for room on the host: without room, the kernel kills a process
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct KeeperArguments {
+    /// The host memory that staged snapshots may take, such as 64G [default: half of the memory]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub budget: Option<u64>,
+    #[command(subcommand)]
+    pub command: Option<KeeperCommand>,
+}
+
+#[derive(Subcommand)]
+pub enum KeeperCommand {
+    /// Show what it holds
+    Status,
+    /// Hold a snapshot's GPU images in pinned memory, for a quicker restore
+    Stage {
+        /// A snapshot, or a folder of image files
+        #[arg(value_name = "DIR", value_parser = path())]
+        path: PathBuf,
+    },
+    /// Give that memory back
+    Unstage {
+        /// What was staged
+        #[arg(value_name = "DIR", value_parser = path())]
+        path: PathBuf,
+    },
 }
 
 #[derive(Args)]
@@ -212,6 +269,17 @@ fn source(text: OsString) -> Result<Source, &'static str> {
 fn pid(text: &str) -> Result<u32, &'static str> {
     let pid = units::clean(text).parse().ok().filter(|pid| (1..=i32::MAX as u32).contains(pid));
     pid.ok_or("expected a process id; `gpuckpt list` shows them")
+}
+
+#[derive(Clone)]
+pub struct Pids(pub Vec<u32>);
+
+fn pids(text: &str) -> Result<Pids, &'static str> {
+    units::unquote(text).split(',').map(pid).collect::<Result<_, _>>().map(Pids)
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    units::size(text).map_err(|expected| format!("expected {expected}"))
 }
 
 fn timeout(text: &str) -> Result<Duration, String> {

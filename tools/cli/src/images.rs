@@ -26,7 +26,7 @@ pub fn describe(path: &Path, verify: bool) -> Result<Output, Failure> {
 }
 
 /// The file itself, or the images in a folder or a snapshot.
-fn files(path: &Path) -> Result<Vec<PathBuf>, Failure> {
+pub fn files(path: &Path) -> Result<Vec<PathBuf>, Failure> {
     let Ok(entries) = fs::read_dir(path) else { return Ok(vec![path.into()]) };
     let in_snapshot = fs::read_dir(Folder(path.into()).gpu()).into_iter().flatten();
     let all = entries.chain(in_snapshot).flatten().map(|entry| entry.path());

@@ -1,7 +1,9 @@
 //! The `gpuckpt` command.
 
 mod arguments;
+mod changes;
 mod images;
+mod keeper;
 mod launch;
 mod nvml;
 mod progress;
@@ -9,19 +11,13 @@ mod render;
 mod snapshots;
 
 use arguments::{Arguments, Command, Image, Targets};
+use changes::change;
 use clap::Parser;
 use gpuckpt_control::{Absence, Client, ClientError, Failure, NO_DRIVER, Request, Status, units};
 use gpuckpt_group::Choice;
 use gpuckpt_snapshot::Tender;
 use serde_json::{Value, json};
-use std::{
-    io::Write,
-    process::ExitCode,
-    time::{Duration, Instant},
-};
-
-/// How often `resume --wait` looks for room.
-const RETRY: Duration = Duration::from_millis(200);
+use std::{io::Write, process::ExitCode, time::Duration};
 
 /// A result, in both forms.
 struct Output {
@@ -72,6 +68,8 @@ fn execute(command: Command, attached: &mut Option<Tender>) -> Result<Output, Fa
             let timeout_ms = milliseconds(timeout);
             change(&targets, &Request::Resume { timeout_ms, force, device_map, from }, room.wait)
         }
+        Command::Swap(arguments) => changes::swap(arguments),
+        Command::Keeper(arguments) => keeper::execute(arguments),
         Command::Status { targets } => {
             let statuses = choose(&targets)?;
             let text = statuses.iter().map(render::status).collect::<Vec<_>>().join("\n\n");
@@ -112,46 +110,6 @@ fn choose(targets: &Targets) -> Result<Vec<Status>, Failure> {
 /// The form follows the command line, and not how many processes turn out to use CUDA.
 fn one_or_all(targets: &Targets, statuses: &[Status]) -> Value {
     if targets.tree || targets.pids.len() > 1 { json!(statuses) } else { json!(statuses.first()) }
-}
-
-/// Carries out `request`. For as long as `wait`, it tries again while there is no room.
-fn carry_out(
-    request: &Request,
-    pids: &[u32],
-    wait: Option<Duration>,
-) -> Result<Vec<Status>, Failure> {
-    let deadline = Instant::now() + wait.unwrap_or_default();
-    let may_pass = |failure: &Failure| {
-        !failure.harmed
-            && failure.cuda_error == Some(Failure::OUT_OF_MEMORY)
-            && Instant::now() < deadline
-    };
-    let after = progress::show(pids, || {
-        loop {
-            match gpuckpt_group::carry_out(request, pids, None, nvml::survey) {
-                Err(failure) if may_pass(&failure) => std::thread::sleep(RETRY),
-                result => break result,
-            }
-        }
-    })?;
-    let in_memory =
-        after.iter().find(|status| status.image_bytes > 0 && status.image_files.is_empty());
-    match (request, in_memory) {
-        (Request::Suspend { to: Some(_), .. }, Some(status)) => Err(Failure::refusal(
-            "it is suspended to host memory, since its libgpuckpt.so cannot write files; \
-             restart it with this release's",
-        )
-        .of(status.pid)),
-        _ => Ok(after),
-    }
-}
-
-fn change(targets: &Targets, request: &Request, wait: Option<Duration>) -> Result<Output, Failure> {
-    let before = choose(targets)?;
-    let after = carry_out(request, &Vec::from_iter(before.iter().map(|status| status.pid)), wait)?;
-    let lines: Vec<_> =
-        before.iter().zip(&after).map(|(before, after)| render::change(before, after)).collect();
-    Ok(Output { text: lines.join("\n"), json: one_or_all(targets, &after) })
 }
 
 fn list() -> Result<Output, Failure> {

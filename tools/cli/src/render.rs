@@ -1,7 +1,9 @@
 //! Results as text for people.
 
 use crate::nvml::Usage;
-use gpuckpt_control::{Allocation, Inspection, State, Status, Timing, Trigger, units::plain};
+use gpuckpt_control::{
+    Allocation, Inspection, KeeperUse, State, Status, Timing, Trigger, units::plain,
+};
 use indicatif::HumanBytes;
 use std::fmt::Display;
 
@@ -29,6 +31,7 @@ pub fn status(status: &Status) -> String {
         ("suspend signal", trigger(&status.suspend_signal)),
         ("resume signal", trigger(&status.resume_signal)),
         ("cuda-checkpoint", if status.stock_safe { "safe" } else { "not safe now" }.into()),
+        ("keeper", keeper(&status.keeper)),
         ("cycles", status.cycles.to_string()),
     ];
     rows.extend(status.image_files.iter().map(|file| ("image file", plain(file))));
@@ -117,6 +120,15 @@ fn trigger(trigger: &Trigger) -> String {
     }
 }
 
+fn keeper(keeper: &KeeperUse) -> String {
+    match &keeper.error {
+        _ if !keeper.enabled => "off".into(),
+        _ if keeper.in_use => "in use".into(),
+        Some(why) => format!("not in use: {}", plain(why)),
+        None => "on, and not asked yet".into(),
+    }
+}
+
 fn moved(timing: &Timing) -> String {
     format!("{} in {:.3} s", HumanBytes(timing.bytes), timing.seconds)
 }
@@ -124,12 +136,11 @@ fn moved(timing: &Timing) -> String {
 fn traffic(timing: &Timing) -> String {
     let [raw, skipped, sent] =
         [timing.bytes, timing.skipped_bytes, timing.sent_bytes].map(HumanBytes);
-    let verified = if timing.verified_bytes > 0 {
-        format!(", {} verified", HumanBytes(timing.verified_bytes))
-    } else {
-        String::new()
-    };
-    format!("{raw} raw, {skipped} skipped, {sent} sent{verified}")
+    let extras = [(timing.keeper_bytes, "by the keeper"), (timing.verified_bytes, "verified")];
+    let extras = extras.iter().filter(|(bytes, _)| *bytes > 0);
+    let extras =
+        String::from_iter(extras.map(|&(bytes, what)| format!(", {} {what}", HumanBytes(bytes))));
+    format!("{raw} raw, {skipped} skipped, {sent} sent{extras}")
 }
 
 fn phases(timing: &Timing) -> String {

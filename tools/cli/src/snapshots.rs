@@ -3,7 +3,8 @@
 use crate::{
     Output,
     arguments::{RestoreArguments, Source},
-    carry_out, nvml, progress,
+    changes::carry_out,
+    nvml, progress,
 };
 use gpuckpt_control::{Failure, Request, State, Target, units::plain};
 use gpuckpt_group::Choice;

@@ -10,7 +10,7 @@ use gpuckpt_cuda::{
 };
 use std::collections::BTreeMap;
 
-const USAGE_HW_DECOMPRESS: u16 = 2;
+pub(super) const USAGE_HW_DECOMPRESS: u16 = 2;
 
 /// Memory that stands in for `cuMemAlloc`'s.
 pub(super) struct Allocation {
@@ -190,9 +190,11 @@ impl Memory {
             .ours
             .values()
             .filter(|allocation| allocation.standing(&self.loans) == Standing::Moves);
-        movable
-            .map(|a| Block::mapped_once(a.prop, peers.view(a.span, a.context, a.device())))
-            .collect()
+        let block = |a: &Allocation| {
+            let view = peers.view(a.span, a.context, a.device());
+            Block::mapped_once(a.prop, view).named(a.id, a.sharing.has_handle)
+        };
+        movable.map(block).collect()
     }
 
     /// With a block for each that can be unmapped and mapped again.

@@ -28,6 +28,10 @@ pub(super) fn virtual_handle(id: u64) -> MemHandle {
     MemHandle(VIRTUAL | id)
 }
 
+pub(super) fn id_of(handle: MemHandle) -> u64 {
+    handle.0 & !VIRTUAL
+}
+
 #[derive(Default)]
 pub(super) struct Entry {
     /// The driver's handle, behind a virtual one.
@@ -66,12 +70,12 @@ impl Entry {
     }
 
     fn is_unused(&self, handle: MemHandle, loans: &Loans) -> bool {
-        self.references + self.mappings == 0 && !loans.is_lent(handle.0 & !VIRTUAL)
+        self.references + self.mappings == 0 && !loans.is_lent(id_of(handle))
     }
 
     fn standing(&self, handle: MemHandle, loans: &Loans) -> Standing {
         let pinned = self.stays.max((!self.unclaimed.is_empty()).then_some(Reason::Exported));
-        Standing::of(handle.0 & !VIRTUAL, pinned, self.borrowed.as_ref().map(|b| b.what), loans)
+        Standing::of(id_of(handle), pinned, self.borrowed.as_ref().map(|b| b.what), loans)
     }
 
     fn block(&self, views: Option<Vec<View>>) -> Option<Block> {
@@ -131,14 +135,14 @@ impl Handles {
         let number = entry.exports % Shareable::EXPORTS;
         entry.exports += 1;
         entry.unclaimed.insert(number);
-        Some(Shareable { pid: std::process::id(), address: number, id: handle.0 & !VIRTUAL })
+        Some(Shareable { pid: std::process::id(), address: number, id: id_of(handle) })
     }
 
     /// The handles that move and that the application has exported.
     pub fn exported(&self, loans: &Loans) -> BTreeSet<(u32, u64)> {
         let exported = self.entries.iter().filter(|(_, entry)| entry.exports > 0);
         let moving = exported.filter(|(handle, e)| e.standing(**handle, loans) == Standing::Moves);
-        moving.map(|(handle, _)| (std::process::id(), handle.0 & !VIRTUAL)).collect()
+        moving.map(|(handle, _)| (std::process::id(), id_of(*handle))).collect()
     }
 
     pub fn claim(&mut self, export: Shareable) {
@@ -183,7 +187,11 @@ impl Handles {
         let mut views = self.views();
         let movable =
             self.entries.iter().filter(|(h, e)| e.standing(**h, loans) == Standing::Moves);
-        movable.filter_map(|(handle, entry)| entry.block(views.remove(handle))).collect()
+        let block = |(&handle, entry): (&MemHandle, &Entry)| {
+            let is_shared = entry.exports > 0 || loans.is_lent(id_of(handle));
+            Some(entry.block(views.remove(&handle))?.named(id_of(handle), is_shared))
+        };
+        movable.filter_map(block).collect()
     }
 
     /// With a block for each that can be unmapped and mapped again.

@@ -179,9 +179,10 @@ impl Memory {
         Some(inventory)
     }
 
-    /// Whether anything is shared with another process, which the driver's own checkpoint would break.
+    /// Whether anything is imported or exported, which the driver's own checkpoint would break.
     pub fn is_shared(&self, inventory: &Inventory) -> bool {
         self.has_imported_events()
+            || self.has_foreign()
             || inventory.left.iter().any(|left| left.reason >= Reason::Exported)
     }
 

@@ -27,6 +27,8 @@ impl IpcHandle {
 pub(super) struct Sharing {
     /// Set once something holds the physical memory that will not tell when it lets go.
     pub pinned: Option<Reason>,
+    /// Whether the application has taken its IPC handle.
+    pub has_handle: bool,
     /// For another process's memory: the loan, and how often it was opened.
     import: Option<(Borrowed, usize)>,
 }
@@ -49,7 +51,8 @@ impl Memory {
         address: Address,
         by_driver: impl FnOnce() -> Result<IpcHandle, Code>,
     ) -> Result<IpcHandle, Code> {
-        if let Some(ours) = self.allocations.read().containing(address) {
+        if let Some(ours) = self.allocations.write().containing_mut(address) {
+            ours.sharing.has_handle = true;
             let valid = !ours.sharing.is_import() && address - ours.span.address < ours.size as u64;
             let handle = IpcHandle([
                 MAGIC,
@@ -98,7 +101,7 @@ impl Memory {
         });
         let _ = self.driver.cuMemRelease(physical);
         let span = mapped?;
-        let sharing = Sharing { pinned: None, import: Some((borrowed, 1)) };
+        let sharing = Sharing { import: Some((borrowed, 1)), ..Sharing::default() };
         Ok(self.insert(span, export.size, AllocationProp::on(device), context, sharing))
     }
 

@@ -6,6 +6,7 @@
 mod allocations;
 mod arena;
 mod contexts;
+mod foreign;
 mod handle_table;
 mod handles;
 mod inventory;
@@ -18,6 +19,7 @@ mod pools;
 mod teardown;
 mod uploads;
 
+pub use foreign::Foreign;
 pub use inventory::{Inventory, Kind, LeftToDriver, Reason, Tracked};
 pub use ipc::IpcHandle;
 pub use loans::{Export, Neighbours, NewDescriptor, Shareable};
@@ -27,7 +29,7 @@ use crate::block::Block;
 use gpuckpt_cuda::{Code, Context, Driver, Event};
 use parking_lot::{Mutex, RwLock};
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     time::{SystemTime, UNIX_EPOCH},
 };
@@ -49,6 +51,8 @@ pub struct Memory {
     uploads: uploads::Uploads,
     graphics_resources: AtomicUsize,
     imported_events: RwLock<BTreeMap<Event, Context>>,
+    /// The ids of the blocks that the keeper has made. No other lock is taken while it is held.
+    foreign: RwLock<BTreeSet<u64>>,
     last_id: AtomicU64,
 }
 
@@ -69,6 +73,7 @@ impl Memory {
             uploads: uploads::Uploads::default(),
             graphics_resources: AtomicUsize::new(0),
             imported_events: RwLock::default(),
+            foreign: RwLock::default(),
             last_id: AtomicU64::new(now.as_nanos() as u64),
         }
     }
@@ -96,6 +101,8 @@ impl Memory {
         let mut blocks = self.allocation_blocks();
         blocks.extend(self.handles.lock().blocks(&self.loans));
         blocks.extend(self.pool_blocks());
+        let foreign = self.foreign.read();
+        blocks.iter_mut().for_each(|block| block.is_foreign = foreign.contains(&block.id));
         blocks
     }
 

@@ -5,7 +5,7 @@ use crate::{
     Cause, Traffic,
     buffers::{Buffers, parts},
     plan::{self, Chunk},
-    store::ImageFile,
+    store::{ImageFile, new_id},
     surveyor::Surveyor,
 };
 use gpuckpt_codec::{Finding, MIN_TILE};
@@ -32,7 +32,7 @@ impl Transfer {
         copied: &AtomicU64,
     ) -> Result<Traffic, Cause> {
         let earlier = std::mem::take(&mut buffers.restored);
-        buffers.resident = false;
+        (buffers.resident, self.id) = (false, new_id()?);
         let store = self.config.store.as_ref();
         self.file = store.map(|folder| ImageFile::new(folder, self.device)).transpose()?;
         let traffic = self.driver.in_context(self.context, || {
@@ -131,7 +131,7 @@ impl Transfer {
         buffers.resize(in_memory, ring_lanes * SLOTS_PER_LANE * chunk_size)?;
 
         let chunks = plan::chunks(&self.index, chunk_size, is_sent);
-        let traffic = self.traffic(is_sent, lanes_for(&chunks).min(ring_lanes));
+        let traffic = plan::traffic(&self.index, is_sent, lanes_for(&chunks).min(ring_lanes));
         copied.fetch_add(traffic.skipped(), Relaxed);
         let place = |chunk: &Chunk| if writer.is_some() { 0..0 } else { chunk.range.clone() };
         let parts = parts(&mut buffers.image, chunks.iter().map(place));

@@ -3,7 +3,7 @@
 use super::frontier::Frontier;
 use crate::{Cause, plan::Chunk, store::ImageFile};
 use gpuckpt_codec::{Job, Kernels};
-use gpuckpt_cuda::{CallError, Context, Direct, Driver, Lane, Pins, Stream};
+use gpuckpt_cuda::{Address, CallError, Context, Direct, Driver, Lane, Pins, Stream};
 use gpuckpt_image::{Reader, Stager};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -14,7 +14,7 @@ const SPAN: usize = 32 << 20;
 const DECODE_BATCH: usize = 64;
 
 /// A stream ends early if the mapping does, and leaves it to the mapping job to return that failure.
-pub(super) struct Feed<'a> {
+pub(crate) struct Feed<'a> {
     queue: Mutex<&'a [Chunk<'a>]>,
     image: &'a [u8],
     file: Option<(&'a ImageFile, Reader)>,
@@ -51,11 +51,12 @@ impl<'a> Feed<'a> {
         context: Context,
         pins: &mut Pins,
     ) -> Result<&'a [Chunk<'a>], Cause> {
-        let (mut direct, mut coded) = (Direct::new(driver, context, self.image, pins)?, Vec::new());
+        let (mut direct, mut coded) = (Direct::new(driver, self.image, usize::MAX)?, Vec::new());
         let unpinnable = 'spans: loop {
             let Some(span) = self.take(SPAN) else { break &[][..] };
             let turn = self.pinning.write();
-            let pinned = direct.pin(span[0].range.start..span[span.len() - 1].range.end);
+            let bytes = &self.image[span[0].range.start..span[span.len() - 1].range.end];
+            let pinned = pins.pin(driver, context, bytes);
             RwLockWriteGuard::unlock_fair(turn);
             if let Err(error) = pinned {
                 tracing::warn!("the image goes through the ring, since {error}");
@@ -72,6 +73,29 @@ impl<'a> Feed<'a> {
         };
         self.decode(&mut coded, direct.stream())?;
         Ok(direct.finish().map(|()| unpinnable)?)
+    }
+
+    /// Sends chunks from an image that `pin` pins up to a given length. A chunk's codes cross the link
+    /// in one copy, to `staging`.
+    pub fn staged(
+        &self,
+        mut direct: Direct,
+        staging: Address,
+        pin: impl Fn(usize) -> Result<(), Cause>,
+    ) -> Result<(), Cause> {
+        for chunk in std::iter::from_fn(|| self.take(1)).flatten() {
+            pin(chunk.range.end)?;
+            if !self.frontier.wait_for(chunk.end()) {
+                break;
+            }
+            direct.upload(chunk.range.start, &chunk.sources(staging))?;
+            if let Some(kernels) = self.kernels {
+                kernels.decode(&chunk.jobs(), Some(staging), direct.stream())?;
+            }
+            direct.finish()?;
+            self.copied.fetch_add(chunk.raw_bytes(), Relaxed);
+        }
+        Ok(())
     }
 
     /// Sends `first`, then further chunks, through the slots of a lane.
@@ -119,6 +143,6 @@ impl<'a> Feed<'a> {
 
     fn decode(&self, coded: &mut Vec<Job>, stream: Stream) -> Result<(), CallError> {
         let jobs = std::mem::take(coded);
-        self.kernels.map_or(Ok(()), |kernels| kernels.decode(&jobs, stream))
+        self.kernels.map_or(Ok(()), |kernels| kernels.decode(&jobs, None, stream))
     }
 }

@@ -6,19 +6,23 @@ mod frontier;
 mod relocate;
 mod upload;
 
+pub(crate) use feed::Feed;
+pub(crate) use frontier::Frontier;
+pub(crate) use upload::fill;
+
 use crate::{
-    Cause, Config, Traffic, placement, plan, store::ImageFile, surveyor::Surveyor,
+    Cause, Config, ImageId, placement, plan, store::ImageFile, surveyor::Surveyor,
     workers::side_by_side,
 };
 use gpuckpt_codec::{Compiled, Kernels};
 use gpuckpt_cuda::{Context, Device, Driver, Lane, Ring, Span, Stream, insist};
-use gpuckpt_image::{Form, Index, Tile};
+use gpuckpt_image::Index;
 
 /// One device's copy, out and back in.
 pub(crate) struct Transfer {
-    driver: &'static Driver,
+    pub driver: &'static Driver,
     /// One in which the memory is visible.
-    context: Context,
+    pub context: Context,
     device: Device,
     config: Config,
     /// The most that it may use.
@@ -26,6 +30,8 @@ pub(crate) struct Transfer {
     /// `None` if this GPU cannot run the kernels.
     code: Option<Compiled>,
     index: Index,
+    /// That of an image in host memory.
+    id: ImageId,
     /// `None` if the image is in host memory.
     file: Option<ImageFile>,
     /// What the resume needs of these two is held from the suspend on, so that it cannot fail to
@@ -53,28 +59,19 @@ impl Transfer {
             max_streams,
             code,
             index,
+            id: ImageId::default(),
             file: None,
             surveyor: None,
             decoder: None,
         }
     }
 
-    pub fn bytes(&self) -> u64 {
-        self.index.raw_bytes() as u64
+    pub fn index(&self) -> &Index {
+        &self.index
     }
 
-    /// What a copy moves and skips, if the tiles that `are_sent` cross the link.
-    fn traffic(&self, are_sent: fn(&Tile) -> bool, streams: usize) -> Traffic {
-        let (size, mut traffic) = (self.index.tile_size, Traffic { streams, ..Traffic::default() });
-        for tile in &self.index.tiles {
-            traffic.raw += size as u64;
-            match tile.form {
-                Form::Filled(_) => traffic.filled += size as u64,
-                _ if are_sent(tile) => traffic.sent += tile.range(size).len() as u64,
-                _ => traffic.unchanged += size as u64,
-            }
-        }
-        traffic
+    pub fn image_id(&self) -> ImageId {
+        self.file.as_ref().map_or(self.id, |file| file.origin.id)
     }
 
     /// Runs `work` in the context. If it fails, waits for what it has queued on the legacy stream,

@@ -2,7 +2,8 @@
 
 use super::{Transfer, feed::Feed, frontier::Frontier};
 use crate::{Cause, Traffic, buffers::Buffers, placement, plan};
-use gpuckpt_cuda::{Address, CallError, Lane, Stream, across_mappings};
+use gpuckpt_cuda::{Address, CallError, Driver, Lane, Span, Stream, across_mappings};
+use gpuckpt_image::Index;
 use parking_lot::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -10,21 +11,23 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 const MIN_DIRECT: u64 = 256 << 20;
 
 impl Transfer {
-    /// Fills the device from the image, while `map` puts memory behind the ranges.
+    /// Fills `ranges` from the image, while `map` puts memory behind them.
     ///
     /// `map` goes in address order, and reports the address up to which it has come.
     pub fn upload(
         &self,
         buffers: &mut Buffers,
+        ranges: &[Span],
         copied: &AtomicU64,
         map: impl Fn(&dyn Fn(Address)) -> Result<(), CallError> + Sync,
     ) -> Result<Traffic, Cause> {
         let (driver, frontier) = (self.driver, Frontier::default());
-        let chunks = plan::chunks(&self.index, self.config.chunk_size, |_| true);
-        let traffic = self.traffic(|_| true, self.max_streams.min(chunks.len()));
+        let index = self.index.select(ranges.iter().map(|span| (span.range(), span.address)));
+        let chunks = plan::chunks(&index, self.config.chunk_size, |_| true);
+        let traffic = plan::traffic(&index, |_| true, self.max_streams.min(chunks.len()));
         let map_and_fill = || {
             frontier.follow(&map)?;
-            driver.in_context(self.context, || self.fill())?;
+            driver.in_context(self.context, || fill(driver, &index))?;
             copied.fetch_add(traffic.filled, Relaxed);
             Ok(())
         };
@@ -45,22 +48,28 @@ impl Transfer {
         };
         self.on_the_gpu(|| {
             self.run(ring, *node, traffic.streams, map_and_fill, copy)?;
-            driver.cuStreamSynchronize(Stream::LEGACY)?;
-            self.surveyor.as_ref().map_or(Ok(()), |surveyor| surveyor.verify(&self.index))
+            Ok(driver.cuStreamSynchronize(Stream::LEGACY)?)
         })?;
-        let verified = if self.surveyor.is_some() { traffic.raw } else { 0 };
-        let traffic = Traffic { direct: feed.direct_bytes(), verified, ..traffic };
+        Ok(Traffic { direct: feed.direct_bytes(), ..traffic })
+    }
+
+    /// Ends the way back, once every range is filled. Returns how much it has verified.
+    pub fn finish(&self, buffers: &mut Buffers) -> Result<u64, Cause> {
+        if let Some(surveyor) = &self.surveyor {
+            self.on_the_gpu(|| surveyor.verify(&self.index))?;
+        }
         if self.file.is_none() {
             buffers.restored = self.index.clone();
         }
-        Ok(traffic)
+        Ok(if self.surveyor.is_some() { self.index.raw_bytes() as u64 } else { 0 })
     }
+}
 
-    fn fill(&self) -> Result<(), CallError> {
-        plan::fills(&self.index).into_iter().try_for_each(|(span, word)| {
-            across_mappings(0, &[span], |_, span| {
-                self.driver.cuMemsetD32Async(span.address, word, span.len / 4, Stream::LEGACY)
-            })
+/// Queues a memset on the legacy stream for each run of tiles that one word fills.
+pub(crate) fn fill(driver: &Driver, index: &Index) -> Result<(), CallError> {
+    plan::fills(index).into_iter().try_for_each(|(span, word)| {
+        across_mappings(0, &[span], |_, span| {
+            driver.cuMemsetD32Async(span.address, word, span.len / 4, Stream::LEGACY)
         })
-    }
+    })
 }

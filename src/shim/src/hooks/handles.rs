@@ -1,12 +1,12 @@
 //! Virtual memory management: every function that takes or gives a handle.
 
 use super::{Call, Ptr};
-use crate::{descriptors, runtime};
+use crate::{descriptors, ownership, runtime};
 use gpuckpt_cuda::{
     Access, Address, AllocationProp, Code, CuResult, Device, HANDLE_TYPE_DESCRIPTOR,
     HANDLE_TYPE_FABRIC, MemHandle, Span,
 };
-use gpuckpt_engine::Reason;
+use gpuckpt_engine::{Foreign, Reason};
 use std::os::fd::RawFd;
 
 hooks! {
@@ -41,8 +41,13 @@ hooks! {
         call.with_memory(|memory| memory.check_not_served(Span { address, len }).and_then(|()| call.real()))
     }
 
-    fn properties["cuMemGetAllocationPropertiesFromHandle"](call; prop: usize, handle: MemHandle) {
-        call.with_memory(|memory| (call.function)(prop, memory.real_handle(handle)?))
+    fn properties["cuMemGetAllocationPropertiesFromHandle"](call; prop: Ptr<AllocationProp>, handle: MemHandle) {
+        call.with_memory(|memory| {
+            (call.function)(prop, memory.real_handle(handle)?)?;
+            let Some(Foreign { prop: asked, .. }) = memory.foreign_behind(handle) else { return Ok(()) };
+            let (handle_types, rdma_capable) = (asked.handle_types, asked.rdma_capable);
+            prop.set(AllocationProp { handle_types, rdma_capable, ..prop.get()? })
+        })
     }
 
     fn export["cuMemExportToShareableHandle"](call; shareable: Ptr<RawFd>, handle: MemHandle, kind: u32, flags: u64) {
@@ -50,6 +55,7 @@ hooks! {
         if kind == HANDLE_TYPE_FABRIC {
             return pinning(&call, handle, Reason::Fabric, export);
         }
+        ownership::of_handle(handle)?;
         call.with_memory(|memory| {
             let descriptor = export(memory.real_handle(handle)?).and_then(|()| shareable.get())?;
             memory.handle_exported(handle, |name| descriptors::mark(descriptor, name).is_ok());
@@ -67,11 +73,13 @@ hooks! {
     }
 
     fn export_range["cuMemGetHandleForAddressRange"](call; shareable: usize, address: Address, len: usize, kind: u32, flags: u64) {
-        call.then(|memory| memory.pin_range(Span { address, len }, Reason::DmaBuf))
+        pinning_range(&call, Span { address, len }, Reason::DmaBuf)
     }
 
     fn map_array["cuMemMapArrayAsync"](call; list: Ptr<ArrayMapInfo>, count: u32, stream: usize) {
         let Ok(list) = list.all(count as usize) else { return call.real() };
+        let mapped = || list.iter().filter(|info| info.operation == MAP).map(|info| info.handle);
+        mapped().try_for_each(ownership::of_handle)?;
         call.with_memory(|memory| {
             let translate = |info: &ArrayMapInfo| match info.operation {
                 MAP => Ok(ArrayMapInfo { handle: memory.real_handle(info.handle)?, ..*info }),
@@ -79,8 +87,7 @@ hooks! {
             };
             let mut translated = list.iter().map(translate).collect::<Result<Vec<_>, Code>>()?;
             (call.function)(Ptr(translated.as_mut_ptr()), count, stream)?;
-            let mapped = list.iter().filter(|info| info.operation == MAP);
-            mapped.for_each(|info| memory.pin_handle(info.handle, Reason::Array));
+            mapped().for_each(|handle| memory.pin_handle(handle, Reason::Array));
             Ok(())
         })
     }
@@ -108,13 +115,13 @@ hooks! {
     }
 
     fn bind_range["cuMulticastBindAddr"](call; object: MemHandle, at: usize, address: Address, len: usize, flags: u64) {
-        call.then(|memory| memory.pin_range(Span { address, len }, Reason::Multicast))
+        pinning_range(&call, Span { address, len }, Reason::Multicast)
     }
 
     fn bind_range_on_device["cuMulticastBindAddr_v2", "cuLogicalEndpointBindAddr"](
         call; object: u64, device: Device, at: usize, address: Address, len: usize, flags: u64
     ) {
-        call.then(|memory| memory.pin_range(Span { address, len }, Reason::Multicast))
+        pinning_range(&call, Span { address, len }, Reason::Multicast)
     }
 }
 
@@ -139,9 +146,20 @@ fn pinning<R>(
     reason: Reason,
     with_real: impl FnOnce(MemHandle) -> CuResult,
 ) -> CuResult {
+    ownership::of_handle(handle)?;
     call.with_memory(|memory| {
         with_real(memory.real_handle(handle)?).map(|()| memory.pin_handle(handle, reason))
     })
+}
+
+/// The same for the memory in a range.
+pub(super) fn pinning_range<R>(
+    call: &Call<impl Fn() -> CuResult, R>,
+    span: Span,
+    reason: Reason,
+) -> CuResult {
+    ownership::of_range(span)?;
+    call.then(|memory| memory.pin_range(span, reason))
 }
 
 fn adopting<R>(

@@ -1,11 +1,13 @@
 //! Memory that others reach: other processes, other devices and graphics APIs.
 
-use super::Ptr;
+use super::{Ptr, handles::pinning_range};
+use crate::ownership;
 use gpuckpt_cuda::{Address, Context, Event, Span};
 use gpuckpt_engine::{IpcHandle, Reason};
 
 hooks! {
     fn ipc_handle["cuIpcGetMemHandle"](call; handle: Ptr<IpcHandle>, address: Address) {
+        ownership::of_range(Span { address, len: 1 })?;
         call.with_memory(|memory| handle.set(memory.ipc_handle(address, || call.output(handle))?))
     }
 
@@ -32,7 +34,7 @@ hooks! {
     }
 
     fn export_pooled["cuMemPoolExportPointer"](call; data: usize, address: Address) {
-        call.then(|memory| memory.pin_range(Span { address, len: 1 }, Reason::Exported))
+        pinning_range(&call, Span { address, len: 1 }, Reason::Exported)
     }
 
     fn import_pooled["cuMemPoolImportPointer"](call; address: Ptr<Address>, pool: usize, data: usize) {

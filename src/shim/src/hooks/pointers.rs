@@ -22,16 +22,16 @@ hooks! {
     fn attribute["cuPointerGetAttribute"](call; value: Ptr<u8>, attribute: PointerAttribute, address: Address) {
         let pointer = ours(address).transpose()?;
         call.real()?;
-        pointer.map_or(Ok(()), |pointer| correct(pointer, attribute, value))
+        correct(pointer, address, attribute, value)
     }
 
     fn attributes["cuPointerGetAttributes"](
         call; count: u32, attributes: Ptr<PointerAttribute>, values: Ptr<Ptr<u8>>, address: Address
     ) {
-        let Some(pointer) = ours(address) else { return call.real() };
+        let pointer = ours(address).transpose();
         (call.function)(count, attributes, values, if pointer.is_ok() { address } else { NOWHERE })?;
         (0..count as usize).try_for_each(|index| match (pointer, attributes.nth(index)?, values.nth(index)?) {
-            (Ok(pointer), attribute, value) => correct(pointer, attribute, value),
+            (Ok(pointer), attribute, value) => correct(pointer, address, attribute, value),
             (Err(_), PointerAttribute::HOST_POINTER, value) => value.cast().set(address),
             _ => Ok(()),
         })
@@ -49,8 +49,14 @@ fn ours(address: Address) -> Option<Result<Pointer, Code>> {
     runtime::get()?.memory.pointer(address)
 }
 
-fn correct(pointer: Pointer, attribute: PointerAttribute, value: Ptr<u8>) -> CuResult {
-    match pointer.attribute(attribute) {
+fn correct(
+    pointer: Option<Pointer>,
+    address: Address,
+    attribute: PointerAttribute,
+    value: Ptr<u8>,
+) -> CuResult {
+    let served = pointer.and_then(|pointer| pointer.attribute(attribute));
+    match served.or_else(|| runtime::get()?.memory.foreign_attribute(address, attribute)) {
         Some(PointerValue::Narrow(narrow)) => value.cast().set(narrow),
         Some(PointerValue::Wide(wide)) => value.cast().set(wide),
         None => Ok(()),

@@ -1,0 +1,89 @@
+//! A keeper is a second process with a live context, which uploads an image while the driver restores
+//! the image's process. This module has what the two exchange, and [`Station`] the keeper's work.
+//!
+//! The keeper makes new memory and fills it, and the process imports that. The process trusts none
+//! of it before the keeper has reported the end of its copies, so it can always go on without one.
+
+mod station;
+mod upload;
+
+pub use station::{PinnedImage, Station};
+pub use upload::Upload;
+
+use crate::Traffic;
+use gpuckpt_cuda::{Address, Span};
+use gpuckpt_image::{Index, SharedBuffer};
+use serde::{Deserialize, Serialize};
+use std::{os::fd::OwnedFd, path::Path};
+
+/// Names the contents of an image. Each suspend draws a new one.
+pub type ImageId = [u8; 16];
+
+/// One physical allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape {
+    /// Where the image's index has it.
+    pub address: Address,
+    /// Its size.
+    pub len: usize,
+    /// As in `CUmemAllocationProp`.
+    pub rdma_capable: u8,
+    /// Likewise.
+    pub usage: u16,
+}
+
+impl Shape {
+    fn span(&self) -> Span {
+        Span { address: self.address, len: self.len }
+    }
+}
+
+/// The memory that a keeper is to make and fill.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Order {
+    /// What to fill it from.
+    pub image: ImageId,
+    /// The UUID of the GPU.
+    pub gpu: String,
+    /// In address order.
+    pub blocks: Vec<Shape>,
+}
+
+impl Order {
+    /// The device memory that it takes.
+    pub fn bytes(&self) -> u64 {
+        self.blocks.iter().map(|block| block.len as u64).sum()
+    }
+}
+
+/// The next part of an order.
+pub struct Parcel {
+    /// One for each of the next blocks, which may not be filled yet.
+    pub descriptors: Vec<OwnedFd>,
+    /// How much of the order is filled.
+    pub copied: u64,
+    /// Set in the last parcel, once every copy has ended.
+    pub done: Option<Traffic>,
+}
+
+/// An order that is under way.
+pub trait Delivery: Send {
+    /// The UUID of the GPU that the memory is on.
+    fn gpu(&self) -> &str;
+    /// Waits for the next parcel, and fails if the keeper does not get on.
+    fn next(&mut self) -> Result<Parcel, String>;
+    /// Ends it, and waits until the keeper holds none of the memory.
+    fn end(self: Box<Self>);
+}
+
+/// Reaches the keeper. An error's text says why it does not help.
+pub trait Keeper: Sync {
+    /// Has it pin an image, for as long as the buffer lives.
+    fn hold(&self, order: &Order, image: &SharedBuffer, index: &Index) -> Result<(), String>;
+    /// Notes beside an image file what a resume will order, and what the driver's restore needs.
+    fn book(&self, order: &Order, file: &Path, restore_bytes: u64) -> Result<(), String>;
+    /// Takes over an upload of these blocks that has begun ahead of the process, on whichever GPU.
+    fn claim(&self, order: &Order) -> Result<Box<dyn Delivery>, String>;
+    /// Starts an upload.
+    fn order(&self, order: &Order) -> Result<Box<dyn Delivery>, String>;
+}

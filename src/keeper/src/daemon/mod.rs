@@ -1,0 +1,175 @@
+//! `gpuckpt keeper`: one thread for each connection.
+
+mod gpus;
+mod held;
+mod job;
+mod staged;
+
+use crate::{
+    ImageStatus, Place, Status,
+    line::Line,
+    messages::{Reply, Request},
+};
+use gpuckpt_control::units::Bytes;
+use gpuckpt_engine::{ImageId, Order, PinnedImage};
+use gpuckpt_image::{Index, Room};
+use gpus::Gpus;
+use held::Held;
+use job::Job;
+use parking_lot::Mutex;
+use staged::Staged;
+use std::{
+    convert::Infallible,
+    os::fd::OwnedFd,
+    sync::Arc,
+    thread::{self, ThreadId},
+    time::Duration,
+};
+
+/// A process is silent for as long as the driver restores it.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// What an order is filled from.
+#[derive(Clone)]
+struct Source {
+    id: ImageId,
+    image: Arc<PinnedImage>,
+    index: Arc<Index>,
+}
+
+impl Source {
+    fn status(&self) -> ImageStatus {
+        let bytes = self.index.image_bytes() as u64;
+        let pinned_bytes = bytes.min(self.image.pinned_bytes() as u64);
+        ImageStatus { pid: None, file: None, bytes, pinned_bytes }
+    }
+}
+
+struct Daemon {
+    user: u32,
+    gpus: Gpus,
+    held: Held,
+    staged: Staged,
+    /// The uploads that wait for a claim, each with the thread of the connection that asked for it.
+    prepared: Mutex<Vec<(ThreadId, Job)>>,
+}
+
+/// Runs the keeper at `place`, and returns only if it cannot start. Staged images may take `budget`
+/// bytes, or else half of the memory.
+pub fn serve(place: &Place, budget: Option<u64>) -> Result<Infallible, String> {
+    let (listener, _lock) = place.listen()?;
+    let half = || Room::measure().iter().map(|room| room.limit / 2).min().unwrap_or(0);
+    let daemon = &*Box::leak(Box::new(Daemon {
+        user: place.user,
+        gpus: Gpus::open(&place.folder)?,
+        held: Held::default(),
+        staged: Staged::new(budget.unwrap_or_else(half)),
+        prepared: Mutex::default(),
+    }));
+    tracing::info!(
+        "listening on {:?}, with {} for staged images",
+        place.socket(),
+        Bytes(daemon.staged.budget)
+    );
+    loop {
+        let accepted = listener.accept().and_then(|(stream, _)| {
+            thread::Builder::new().spawn(|| daemon.converse(&Line::new(stream, "the caller")))
+        });
+        if let Err(error) = accepted {
+            tracing::warn!("cannot take a connection: {error}");
+            thread::sleep(Duration::from_millis(100));
+        }
+    }
+}
+
+impl Daemon {
+    fn converse(&'static self, line: &Line) {
+        let Some(peer) = line.credentials().filter(|peer| [0, self.user].contains(&peer.uid()))
+        else {
+            return;
+        };
+        line.set_patience(Some(PATIENCE));
+        let answered = line.receive().and_then(|(request, descriptors)| {
+            self.answer(request, descriptors, peer.pid().cast_unsigned(), line)
+        });
+        if let Err(why) = answered {
+            tracing::debug!("process {}: {why}", peer.pid());
+            let _ = line.send(&Reply::Error(why), &[]);
+        }
+    }
+
+    fn answer(
+        &'static self,
+        request: Request,
+        mut descriptors: Vec<OwnedFd>,
+        pid: u32,
+        line: &Line,
+    ) -> Result<(), String> {
+        // The room that a caller has counted on was only its own while it waited.
+        if line.is_given_up() {
+            return Ok(());
+        }
+        match request {
+            Request::Hold(hold) => {
+                let (station, file) = (self.gpus.find(&hold.gpu)?, descriptors.pop());
+                let source = self.held.insert(station, hold, file.ok_or("no memory came")?, pid)?;
+                line.send(&Reply::Done, &[])?;
+                self.held.pin(&source);
+                return Ok(());
+            }
+            Request::Order(order) => return self.start(order)?.deliver(line),
+            Request::Claim(order) => return self.claim(&order)?.deliver(line),
+            Request::Prepare { order, leave_bytes } => {
+                return self.prepare(order, leave_bytes, line);
+            }
+            Request::Next => return Err("no order is under way".into()),
+            Request::Stage(files) => self
+                .staged
+                .insert(files.into_iter().map(|(file, gpu)| (file, self.gpus.near(&gpu))))?,
+            Request::Unstage(path) => self.staged.remove(&path)?,
+            Request::Status => {}
+        }
+        let images = self.held.status().into_iter().chain(self.staged.status()).collect();
+        let (pid, budget_bytes) = (std::process::id(), self.staged.budget);
+        line.send(
+            &Reply::Status(Status { pid, gpus: self.gpus.status(), budget_bytes, images }),
+            &[],
+        )
+    }
+
+    fn start(&'static self, order: Order) -> Result<Job, String> {
+        let source = self.held.find(order.image).or_else(|| self.staged.find(order.image));
+        let source = source.ok_or(
+            "the keeper does not hold the image; repeat the suspend, or for a file use `gpuckpt keeper stage`",
+        )?;
+        Job::start(self.gpus.find(&order.gpu)?, order, source)
+    }
+
+    fn prepare(&'static self, order: Order, leave_bytes: u64, line: &Line) -> Result<(), String> {
+        let (station, own) = (self.gpus.find(&order.gpu)?, thread::current().id());
+        let job = self.gpus.in_turn(station.gpu, Duration::ZERO, || {
+            let free = station.free_bytes().map_err(|error| error.to_string())?;
+            if order.bytes().saturating_add(leave_bytes) > free {
+                return Err(format!("only {} are free", Bytes(free)));
+            }
+            self.start(order).inspect(Job::await_blocks)
+        })?;
+        self.prepared.lock().push((own, job));
+        if line.send(&Reply::Done, &[]).is_ok() {
+            line.set_patience(None);
+            line.discard_the_rest();
+        }
+        drop(self.take_prepared(|(thread, _)| *thread == own));
+        Ok(())
+    }
+
+    fn claim(&self, wanted: &Order) -> Result<Job, String> {
+        let fits = |order: &Order| (order.image, &order.blocks) == (wanted.image, &wanted.blocks);
+        self.take_prepared(|(_, job)| fits(job.order())).ok_or("no such upload is prepared".into())
+    }
+
+    fn take_prepared(&self, is_meant: impl Fn(&(ThreadId, Job)) -> bool) -> Option<Job> {
+        let mut prepared = self.prepared.lock();
+        prepared.iter().position(is_meant).map(|place| prepared.remove(place).1)
+    }
+}

@@ -1,0 +1,93 @@
+//! `gpuckpt keeper`, and the commands that talk to one.
+
+use crate::{
+    Output,
+    arguments::{KeeperArguments, KeeperCommand},
+    images, render,
+};
+use gpuckpt_control::{
+    Failure, Target,
+    units::{self, plain},
+};
+use gpuckpt_keeper::{Booking, Place, Status};
+use indicatif::HumanBytes;
+use serde_json::json;
+use std::{
+    env,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+pub fn execute(KeeperArguments { budget, command }: KeeperArguments) -> Result<Output, Failure> {
+    let status = match command {
+        None => serve(budget),
+        Some(KeeperCommand::Status) => own_place().and_then(|place| place.status()),
+        Some(KeeperCommand::Stage { path }) => stage(&path, images::files(&path)?),
+        Some(KeeperCommand::Unstage { path }) => {
+            let files = images::files(&path).unwrap_or_default();
+            let booked = files.first().and_then(|file| Booking::read(file).ok());
+            booked
+                .map_or_else(own_place, |booking| Ok(booking.place))
+                .and_then(|it| it.unstage(&path))
+        }
+    };
+    let status = status.map_err(Failure::refusal)?;
+    Ok(Output { text: describe(&status), json: json!(status) })
+}
+
+/// That of the calling user's keeper.
+pub fn own_place() -> Result<Place, String> {
+    let value = env::var("GPUCKPT_RUNTIME_DIR").unwrap_or_default();
+    match units::unquote(&value) {
+        "" => Ok(Place::own(gpuckpt_group::RUNTIME_FOLDER.as_ref())),
+        folder if folder.starts_with('/') => Ok(Place::own(folder.as_ref())),
+        _ => Err(format!("GPUCKPT_RUNTIME_DIR={value:?} is not an absolute path")),
+    }
+}
+
+fn serve(budget: Option<u64>) -> Result<Status, String> {
+    // An image that sets LD_PRELOAD for everything would put the keeper behind the hooks.
+    let own = Target(std::process::id());
+    if own.is_preloaded().unwrap_or(false) && !own.is_disabled() {
+        let mut again = Command::new(env::current_exe().unwrap_or_default());
+        let error = again.args(env::args_os().skip(1)).env("GPUCKPT_DISABLE", "1").exec();
+        return Err(format!("cannot start again with GPUCKPT_DISABLE=1: {error}"));
+    }
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).without_time().init();
+    match gpuckpt_keeper::serve(&own_place()?, budget)? {}
+}
+
+/// The keeper is the one that the images' processes will ask.
+fn stage(path: &Path, files: Vec<PathBuf>) -> Result<Status, String> {
+    let staged = || {
+        let mut place = None;
+        let mut with_gpu = |file: PathBuf| {
+            let booking = Booking::read(&file)?;
+            place.get_or_insert(booking.place);
+            Ok((file, booking.order.gpu))
+        };
+        let files = files.into_iter().map(&mut with_gpu).collect::<Result<_, String>>()?;
+        place.map_or_else(own_place, Ok)?.stage(files)
+    };
+    staged().map_err(|why| format!("cannot stage {path:?}: {why}"))
+}
+
+fn describe(status: &Status) -> String {
+    let staged = status.images.iter().filter(|image| image.file.is_some()).map(|image| image.bytes);
+    let (staged, budget) = (HumanBytes(staged.sum()), HumanBytes(status.budget_bytes));
+    let mut rows = vec![("pid", status.pid.to_string())];
+    rows.extend(
+        status.gpus.iter().map(|gpu| ("GPU", format!("{} of {}", HumanBytes(gpu.bytes), gpu.uuid))),
+    );
+    rows.push(("staged", format!("{staged} of {budget}")));
+    for image in &status.images {
+        let whose = match &image.file {
+            Some(file) => plain(&file.display().to_string()),
+            None => format!("process {}", image.pid.unwrap_or_default()),
+        };
+        let (size, pinned) = (HumanBytes(image.bytes), HumanBytes(image.pinned_bytes));
+        rows.push(("image", format!("{size}, {pinned} pinned: {whose}")));
+    }
+    render::table(&rows)
+}
