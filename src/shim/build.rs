@@ -14,13 +14,10 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     for flag in [
         // The address of one of our exports is ours, whoever else defines the name.
-        "-Bsymbolic-functions",
+        "-Bsymbolic",
         // Threads and handlers point into the library for good.
         "-znodelete",
         "-soname,libgpuckpt.so",
-        // glibc takes the loader's lock in this function, and a parked thread may hold that lock.
-        // Hiding the weak symbol makes std register thread destructors through a pthread key.
-        "--wrap=__cxa_thread_atexit_impl",
     ] {
         println!("cargo::rustc-cdylib-link-arg=-Wl,{flag}");
     }

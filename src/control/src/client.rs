@@ -1,8 +1,8 @@
 //! The controller's end of the socket.
 
 use crate::{
-    Absence, Answer, Failure, Inspection, Reply, Request, Shared, Status, Step, Target, Versioned,
-    encode, listener::SPARE, steps::HEARTBEAT, wire,
+    Absence, Answer, Failure, Inspection, Reply, Request, Shared, Status, Step, Stretch, Target,
+    Versioned, encode, listener::SPARE, steps::HEARTBEAT, wire,
 };
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::{
@@ -90,6 +90,15 @@ impl Client {
         };
         inspection.status.pid = self.0.0;
         Ok(inspection)
+    }
+
+    /// The timeline of the process's latest command.
+    pub fn trace(self) -> Result<Vec<Stretch>, ClientError> {
+        if let Reply::Trace(all) = self.query(&Request::Trace)?.reply {
+            Ok(all)
+        } else {
+            Err(wrong_reply())
+        }
     }
 
     /// Has the process carry out `request` by itself.

@@ -1,6 +1,6 @@
 //! Requests and replies: one line of JSON each. Readers ignore fields that they do not know.
 
-use crate::Needs;
+use crate::{Inspection, Needs, Status};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
@@ -30,34 +30,11 @@ pub enum Request {
     /// Report the state and every allocation.
     Inspect,
     /// Leave the GPU.
-    Suspend {
-        /// Skip the driver's checkpoint.
-        #[serde(default)]
-        keep_context: bool,
-        /// How long to wait for another command, and for the GPU's work to end.
-        timeout_ms: Option<u64>,
-        /// Go ahead although an RDMA device is open.
-        #[serde(default)]
-        ignore_rdma: bool,
-        /// Skip the check for room on the host.
-        #[serde(default)]
-        force: bool,
-        /// The folder that the image goes to.
-        to: Option<PathBuf>,
-    },
+    Suspend(Suspend),
     /// Come back.
-    Resume {
-        /// How long to wait for another command, and for the turn on a GPU.
-        timeout_ms: Option<u64>,
-        /// Skip the check for room on the GPUs.
-        #[serde(default)]
-        force: bool,
-        /// Old and new GPUs, each by index or UUID.
-        #[serde(default)]
-        device_map: Vec<[String; 2]>,
-        /// The folder that the image has been moved to.
-        from: Option<PathBuf>,
-    },
+    Resume(Resume),
+    /// Hand over the timeline of the latest command that asked for one.
+    Trace,
     /// `cuCheckpointProcessLock`.
     Lock {
         /// How long to wait for the GPU's work to end.
@@ -76,7 +53,7 @@ pub enum Request {
     },
     /// `cuCheckpointProcessUnlock`.
     Unlock,
-    /// Carry out one of the six above in the [`Step`](crate::Step)s that follow.
+    /// Carry out one of the six that change the state, in the [`Step`](crate::Step)s that follow.
     Join {
         /// Which.
         request: Box<Request>,
@@ -95,18 +72,53 @@ pub enum Request {
     Reshare(Loan),
 }
 
-impl Request {
-    /// A resume with the process's own settings.
-    pub const RESUME: Self = Self::resume(None);
+/// How to leave the GPU.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Suspend {
+    /// Skip the driver's checkpoint.
+    pub keep_context: bool,
+    /// How long to wait for another command, and for the GPU's work to end.
+    pub timeout_ms: Option<u64>,
+    /// Go ahead although an RDMA device is open.
+    pub ignore_rdma: bool,
+    /// Skip the check for room on the host.
+    pub force: bool,
+    /// The folder that the image goes to.
+    pub to: Option<PathBuf>,
+    /// Drop the memory that is marked as discardable.
+    pub discard: bool,
+    /// Resume at the next call that needs the GPU.
+    pub wake: bool,
+    /// Record a timeline.
+    pub trace: bool,
+}
 
+/// How to come back.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Resume {
+    /// How long to wait for another command, and for the turn on a GPU.
+    pub timeout_ms: Option<u64>,
+    /// Skip the check for room on the GPUs.
+    pub force: bool,
+    /// Old and new GPUs, each by index or UUID.
+    pub device_map: Vec<[String; 2]>,
+    /// The folder that the image has been moved to.
+    pub from: Option<PathBuf>,
+    /// Record a timeline.
+    pub trace: bool,
+}
+
+impl Request {
     /// A resume that sets only how long it waits.
-    pub const fn resume(timeout_ms: Option<u64>) -> Self {
-        Self::Resume { timeout_ms, force: false, device_map: Vec::new(), from: None }
+    pub fn resume(timeout_ms: Option<u64>) -> Self {
+        Self::Resume(Resume { timeout_ms, ..Resume::default() })
     }
 
     /// A suspend that sets only how far it goes, and where to.
-    pub const fn suspend(keep_context: bool, to: Option<PathBuf>) -> Self {
-        Self::Suspend { keep_context, timeout_ms: None, ignore_rdma: false, force: false, to }
+    pub fn suspend(keep_context: bool, to: Option<PathBuf>) -> Self {
+        Self::Suspend(Suspend { keep_context, to, ..Suspend::default() })
     }
 }
 
@@ -127,6 +139,8 @@ pub enum Reply {
     Status(Status),
     /// The answer to [`Request::Inspect`].
     Inspection(Inspection),
+    /// The answer to [`Request::Trace`].
+    Trace(Vec<Stretch>),
     /// The answer to [`Request::Share`]. A descriptor of the memory comes with it.
     Shared(Shared),
     /// The answer to a step that checks.
@@ -135,6 +149,21 @@ pub enum Reply {
     WaitingFor(Option<String>),
     /// The request failed.
     Error(Failure),
+}
+
+/// One piece of work in a timeline.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Stretch {
+    /// The row that it is shown in.
+    pub track: String,
+    /// What it is.
+    pub name: String,
+    /// On the machine's monotonic clock.
+    pub start_us: u64,
+    /// Likewise.
+    pub end_us: u64,
+    /// What crossed the link.
+    pub bytes: u64,
 }
 
 /// A lent allocation.
@@ -188,6 +217,16 @@ impl Failure {
         Self { cuda_error: Some(code), ..Self::refusal(message) }
     }
 
+    /// Whether the command may succeed once there is more room.
+    pub fn is_for_lack_of_room(&self) -> bool {
+        !self.harmed && self.cuda_error == Some(Self::OUT_OF_MEMORY)
+    }
+
+    /// The exit code of a command that fails so.
+    pub fn exit_code(&self) -> u8 {
+        if self.harmed { 3 } else { 1 }
+    }
+
     /// The message, without where the processes are left.
     pub fn cause(&self) -> &str {
         self.cause_len.and_then(|len| self.message.get(..len)).unwrap_or(&self.message)
@@ -197,201 +236,4 @@ impl Failure {
     pub fn of(self, pid: u32) -> Self {
         Self { pid: Some(pid), ..self }
     }
-}
-
-/// A process's state.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum State {
-    /// Its driver calls go through.
-    #[default]
-    Running,
-    /// On the way out.
-    Suspending,
-    /// Its driver calls wait, and its memory is on the GPU.
-    Locked,
-    /// Its memory is on the host.
-    Suspended,
-    /// On the way back.
-    Resuming,
-}
-
-impl std::fmt::Display for State {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(f)
-    }
-}
-
-/// A process at one moment.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Status {
-    /// Its pid.
-    pub pid: u32,
-    /// Its state.
-    pub state: State,
-    /// The `CUprocessState` that `cuCheckpointProcessGetState` gives.
-    pub cuda_state: u32,
-    /// The step under way.
-    pub phase: Option<String>,
-    /// How much of `tracked_bytes` the latest copy has moved.
-    pub copied_bytes: u64,
-    /// Whether it is suspended with its contexts still on the GPU.
-    pub context_kept: bool,
-    /// Whether an outside caller of the driver's checkpoint API could cycle it without harm.
-    pub stock_safe: bool,
-    /// The device memory that gpuckpt moves.
-    pub tracked_bytes: u64,
-    /// The application's allocations that the driver moves.
-    pub driver_bytes: u64,
-    /// The size of the host image, in use or kept.
-    pub image_bytes: u64,
-    /// The files that hold its memory.
-    pub image_files: Vec<String>,
-    /// The GPUs that it has left.
-    pub gpus: Vec<String>,
-    /// How often the memory has left and come back.
-    pub cycles: u64,
-    /// The signal that suspends it.
-    pub suspend_signal: Trigger,
-    /// The signal that resumes it.
-    pub resume_signal: Trigger,
-    /// Its dealings with the keeper.
-    pub keeper: KeeperUse,
-    /// The latest suspend that succeeded.
-    pub last_suspend: Option<Timing>,
-    /// The latest resume that succeeded.
-    pub last_resume: Option<Timing>,
-    /// The latest command's failure, if it failed.
-    pub last_error: Option<String>,
-}
-
-impl Status {
-    /// Whether the driver's restore has failed, or memory that it has borrowed is gone.
-    pub fn is_harmed(&self) -> bool {
-        self.cuda_state == 3
-    }
-
-    /// A sentence on where a failed command has left the process.
-    pub fn outcome(&self) -> &'static str {
-        match self.state {
-            _ if self.is_harmed() => "The process could not be restored, and may need a restart",
-            State::Running => "The process runs on",
-            State::Locked => "The process is locked, with its memory on the GPU",
-            _ => "The process is suspended, and can be resumed",
-        }
-    }
-}
-
-/// Whether a process uses the keeper.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct KeeperUse {
-    /// Whether it has opted in.
-    pub enabled: bool,
-    /// Whether the keeper took its image at the latest suspend, or uploaded it at the latest resume.
-    pub in_use: bool,
-    /// Why not.
-    pub error: Option<String>,
-}
-
-/// A signal trigger.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Trigger {
-    /// The signal's name, unless the trigger is turned off.
-    pub signal: Option<String>,
-    /// False also where the application has its own handler.
-    pub active: bool,
-}
-
-/// How long a suspend or a resume took.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Timing {
-    /// All phases together.
-    pub seconds: f64,
-    /// The device memory that gpuckpt moved.
-    pub bytes: u64,
-    /// The part of it for which nothing crossed the link.
-    pub skipped_bytes: u64,
-    /// The part of that which one value fills. The rest was in the kept image.
-    pub filled_bytes: u64,
-    /// What crossed the link.
-    pub sent_bytes: u64,
-    /// The part of that which went straight from the image.
-    pub direct_bytes: u64,
-    /// The device memory whose digests were compared.
-    pub verified_bytes: u64,
-    /// The device memory that the keeper made and filled.
-    pub keeper_bytes: u64,
-    /// How long that took the keeper.
-    pub keeper_seconds: f64,
-    /// The streams that moved it.
-    pub streams: usize,
-    /// Each step, in order.
-    pub phases: Vec<PhaseTiming>,
-}
-
-/// How long one step took.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct PhaseTiming {
-    /// The step.
-    pub name: String,
-    /// Its duration.
-    pub seconds: f64,
-}
-
-/// A process's state and its memory's layout.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Inspection {
-    /// As for [`Request::Status`].
-    #[serde(flatten)]
-    pub status: Status,
-    /// What gpuckpt moves, in address order.
-    pub allocations: Vec<Allocation>,
-    /// What the driver moves.
-    pub left_to_driver: Vec<LeftToDriver>,
-    /// Whether some uploads are missing, because there were too many separate ones.
-    pub uploads_partial: bool,
-}
-
-/// One allocation that gpuckpt moves.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Allocation {
-    /// `allocation`, `handle` or `pool`.
-    pub kind: String,
-    /// Its device address, or 0 for a handle that is not mapped.
-    pub address: u64,
-    /// The size that the application asked for.
-    pub size: u64,
-    /// The device memory that it takes.
-    pub mapped_bytes: u64,
-    /// The device's ordinal in the process.
-    pub device: i32,
-    /// The parts that the host has uploaded to.
-    pub uploads: Vec<Upload>,
-}
-
-/// A part of an allocation that the host has uploaded to.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Upload {
-    /// Where it starts in the allocation.
-    pub offset: u64,
-    /// Its length.
-    pub size: u64,
-}
-
-/// The allocations on one device that stay with the driver for one reason.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct LeftToDriver {
-    /// The device's ordinal in the process.
-    pub device: i32,
-    /// Why.
-    pub reason: String,
-    /// How many.
-    pub count: u64,
-    /// Their sizes together.
-    pub bytes: u64,
 }

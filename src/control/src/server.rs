@@ -214,7 +214,7 @@ mod tests {
 
     #[test]
     fn the_shortest_forms_are_read() {
-        assert_eq!(parse(br#"{"version":1,"command":"resume"}"#), Ok(Request::RESUME));
+        assert_eq!(parse(br#"{"version":1,"command":"resume"}"#), Ok(Request::resume(None)));
         let share = parse(br#"{"version":1,"command":"share","address":2,"id":3}"#);
         assert_eq!(share, Ok(Request::Share(crate::Loan { address: 2, id: 3 })));
     }

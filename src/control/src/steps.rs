@@ -119,4 +119,6 @@ pub struct GpuNeed {
     pub restore_bytes: u64,
     /// What is free there, unless the process has no context to ask.
     pub free: Option<u64>,
+    /// What is free there, if it has asked the keeper instead.
+    pub keeper_free: Option<u64>,
 }

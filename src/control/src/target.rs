@@ -103,6 +103,12 @@ impl Target {
         Ok((namespace, own_pid.unwrap_or(self.0)))
     }
 
+    /// The short name of its program. Unlike the command line, it holds no secret.
+    pub fn name(self) -> String {
+        let name = fs::read(self.path("comm")).unwrap_or_default();
+        String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into()
+    }
+
     /// The command line, with spaces between the words.
     pub fn command_line(self) -> String {
         let words = fs::read(self.path("cmdline")).unwrap_or_default();

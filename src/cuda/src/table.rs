@@ -124,6 +124,7 @@ entry_points! {
         cuMemRelease(handle: MemHandle);
         cuMemMap(address: Address, size: usize, offset: usize, handle: MemHandle, flags: u64);
         cuMemUnmap(address: Address, size: usize);
+        cuMemsetD8Async(address: Address, byte: u8, count: usize, stream: Stream);
         cuMemsetD32Async(address: Address, word: u32, count: usize, stream: Stream);
         cuModuleUnload(module: usize);
         cuLinkComplete(link: usize, code: &mut *const u8, size: &mut usize);

@@ -69,6 +69,7 @@ mod constants {
         pub const MAX_THREADS_PER_MULTIPROCESSOR: Self = Self(39);
         pub const COMPUTE_CAPABILITY_MAJOR: Self = Self(75);
         pub const COMPUTE_CAPABILITY_MINOR: Self = Self(76);
+        pub const VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: Self = Self(102);
         pub const HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: Self = Self(103);
         pub const GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: Self = Self(110);
         pub const MEM_DECOMPRESS_ALGORITHM_MASK: Self = Self(136);

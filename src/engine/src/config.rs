@@ -34,6 +34,8 @@ pub struct Config {
     pub direct: Option<bool>,
     /// Whether a resume compares digests.
     pub verify: bool,
+    /// Whether a suspend drops the marked memory. Only a command sets it.
+    pub discard: bool,
     /// The folder that the image goes to. `None` keeps it in host memory.
     pub store: Option<PathBuf>,
 }
@@ -56,6 +58,7 @@ impl Default for Config {
             compress: true,
             direct: None,
             verify: false,
+            discard: false,
             store: None,
         }
     }

@@ -30,6 +30,7 @@ mod store;
 mod surveyor;
 mod sync_lock;
 mod tidy;
+pub mod timeline;
 mod transfer;
 mod workers;
 
@@ -41,6 +42,7 @@ pub use lifecycle::{Lifecycle, Options};
 pub use memory::*;
 pub use needs::{GpuNeed, Needs};
 pub use obstacles::Obstacle;
+pub use placement::{RING_CORES, cores, has_cores_on, node_of};
 pub use progress::{Phase, Report, Snapshot, State, Traffic};
 pub use quiesce::Gate;
 pub use session::{Session, Spare};

@@ -2,7 +2,12 @@
 
 use crate::{
     Cause, Command, Config, Error, Gate, Keeper, Memory, Phase, Session, Snapshot, Stage,
-    needs::Footprint, progress::Progress, quiesce::Closed, shrink::Shrunk, stash::Stash,
+    needs::Footprint,
+    progress::Progress,
+    quiesce::Closed,
+    shrink::Shrunk,
+    stash::Stash,
+    timeline::{self, Track},
 };
 use gpuckpt_cuda::ProcessState;
 use parking_lot::Mutex;
@@ -19,6 +24,10 @@ pub struct Options {
     pub timeout: Option<Duration>,
     /// Go ahead although an RDMA device is open.
     pub ignore_rdma: bool,
+    /// Drop the marked memory.
+    pub discard: bool,
+    /// Record a [`timeline`](crate::timeline).
+    pub trace: bool,
     /// The processes that carry the command out together.
     pub party: Vec<u32>,
     /// The folder that the image goes to, or has been moved to.
@@ -92,6 +101,7 @@ impl Lifecycle {
         if machine.stage <= Stage::Locked {
             self.memory.loans.set_party(options.party.clone());
         }
+        timeline::restart(options.trace);
         // CRIU's plugin hands over, and CRIU could not save an image that is shared.
         let keeper = self.keeper.filter(|_| command != Command::HandOver);
         Ok(Session::new(self, machine, goal, options, keeper))
@@ -105,6 +115,7 @@ impl Lifecycle {
     ) -> Result<T, Error> {
         self.progress.update(|now| now.phase = Some(phase));
         let _span = tracing::info_span!("phase", name = phase.name()).entered();
+        let _stretch = timeline::begin(Track::Phases, phase.name(), 0);
         let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Cause::Panic));
         result.map_err(|cause| Error { phase, cause })
     }

@@ -3,9 +3,13 @@
 use crate::{
     Config, DRIVER_IMAGE, Memory, Reason, Stage, lifecycle::Machine, placement, stash::Stash,
 };
-use gpuckpt_cuda::{CallError, Device, GpuPair, SLOTS_PER_LANE, Uuid};
+use gpuckpt_codec::MAX_TILE;
+use gpuckpt_cuda::{Address, CallError, Device, GpuPair, SLOTS_PER_LANE, Uuid};
 use gpuckpt_image::Room;
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
 
 /// What a shrunk context takes, where that is not known: more than PyTorch's does.
 const CONTEXT: u64 = 512 << 20;
@@ -37,6 +41,8 @@ pub struct GpuNeed {
     pub restore_bytes: u64,
     /// What is free there, unless the process cannot ask.
     pub free: Option<u64>,
+    /// What is free there, if it has asked the keeper instead.
+    pub keeper_free: Option<u64>,
 }
 
 /// A process's part of one GPU, with its memory released.
@@ -124,7 +130,12 @@ pub(crate) fn on_host(
         let rings = devices * streams * SLOTS_PER_LANE * config.chunk_size;
         let images: usize =
             tracked.iter().filter(|_| config.store.is_none()).map(|memory| memory.mapped).sum();
-        bytes += ((images + rings) as u64).saturating_sub(machine.stash.resident_bytes());
+        let (marked, tile) = (memory.marked(), MAX_TILE as u64);
+        let whole_tiles =
+            |range: &Range<Address>| (range.end / tile).saturating_sub(range.start.div_ceil(tile));
+        let dropped: u64 = marked.iter().filter(|_| config.discard).map(whole_tiles).sum();
+        let images = (images as u64).saturating_sub(dropped * tile);
+        bytes += (images + rings as u64).saturating_sub(machine.stash.resident_bytes());
     }
     if checkpoint {
         // At `DriverLocked` a question to the driver would wait.
@@ -146,7 +157,7 @@ pub(crate) fn scratch(config: &Config) -> u64 {
 /// The device memory that the way back to `end` takes.
 pub(crate) fn on_gpus(
     memory: &Memory,
-    machine: &Machine,
+    machine: &mut Machine,
     end: Stage,
 ) -> Result<Vec<GpuNeed>, CallError> {
     let stage = machine.stage;
@@ -157,6 +168,8 @@ pub(crate) fn on_gpus(
         Stage::DriverLocked | Stage::Checkpointed => None,
         _ => return Ok(Vec::new()),
     };
+    let asks_the_keeper = stage == Stage::Checkpointed && end < Stage::Released;
+    let seen = if asks_the_keeper { machine.stash.look_ahead() } else { BTreeMap::new() };
     let missing =
         BTreeMap::from_iter(machine.stash.missing_bytes().filter(|_| end < Stage::Released));
     let need = |(device, share): (&Device, &Share)| {
@@ -166,7 +179,13 @@ pub(crate) fn on_gpus(
             _ => (memory, 0),
         };
         let free = share.used_and_free.filter(|_| measured.is_some()).map(|(_, free)| free);
-        GpuNeed { uuid: share.uuid, bytes, restore_bytes, free }
+        GpuNeed {
+            uuid: share.uuid,
+            bytes,
+            restore_bytes,
+            free,
+            keeper_free: seen.get(device).copied(),
+        }
     };
     Ok(measured.as_ref().unwrap_or(&machine.footprint).0.iter().map(need).collect())
 }

@@ -2,7 +2,11 @@
 //! otherwise from the image.
 
 use crate::{
-    Cause, Delivery, Keeper, Order, Traffic, block::Block, buffers::Buffers, transfer::Transfer,
+    Cause, Delivery, Keeper, Order, Traffic,
+    block::Block,
+    buffers::Buffers,
+    timeline::{self, Running, Track},
+    transfer::Transfer,
 };
 use gpuckpt_cuda::{CallError, Code, Driver, Uuid};
 use parking_lot::Mutex;
@@ -21,6 +25,7 @@ const RETRY: Duration = Duration::from_millis(10);
 struct Pending {
     places: Vec<usize>,
     delivery: Box<dyn Delivery>,
+    stretch: Running,
 }
 
 pub(crate) struct Part {
@@ -67,13 +72,17 @@ impl Part {
         };
     }
 
-    /// Takes over the upload of its file, if the keeper has begun that.
-    pub fn claim(&mut self, keeper: &dyn Keeper) {
+    /// Takes over the upload of its file, if the keeper has begun that. Returns what the keeper sees
+    /// free on the GPU.
+    pub fn look_ahead(&mut self, keeper: &dyn Keeper) -> Option<u64> {
+        if self.has_given_up() {
+            return None;
+        }
         if self.pending.is_none() && self.transfer.file().is_some() {
             let places = self.choose(u64::MAX, Block::suits_the_keeper);
-            let claimed = keeper.claim(&self.order_of(&places, self.gpu));
-            self.pending = claimed.ok().map(|delivery| Pending { places, delivery });
+            self.pending = self.start(places, self.gpu, |order| keeper.claim(order)).ok();
         }
+        keeper.free_bytes(&self.gpu.to_string()).map_err(|why| self.give_up_the_keeper(why)).ok()?
     }
 
     /// Has the keeper begin on the blocks that it can bring to `gpu`, up to `limit` bytes in all.
@@ -82,12 +91,9 @@ impl Part {
             elsewhere.delivery.end();
         }
         let places = self.choose(limit, |block| block.suits_the_keeper() && block.is_released());
-        if self.pending.is_none()
-            && !places.is_empty()
-            && !matches!(self.keepers_answer, Some(Err(_)))
-        {
-            match keeper.order(&self.order_of(&places, gpu)) {
-                Ok(delivery) => self.pending = Some(Pending { places, delivery }),
+        if self.pending.is_none() && !places.is_empty() && !self.has_given_up() {
+            match self.start(places, gpu, |order| keeper.order(order)) {
+                Ok(pending) => self.pending = Some(pending),
                 Err(why) => self.give_up_the_keeper(why),
             }
         }
@@ -179,8 +185,18 @@ impl Part {
         Order { image: self.transfer.image_id(), gpu: gpu.to_string(), blocks }
     }
 
+    fn start(
+        &self,
+        places: Vec<usize>,
+        gpu: Uuid,
+        ask: impl FnOnce(&Order) -> Result<Box<dyn Delivery>, String>,
+    ) -> Result<Pending, String> {
+        let stretch = timeline::begin(Track::Keeper(self.transfer.device), "order", 0);
+        ask(&self.order_of(&places, gpu)).map(|delivery| Pending { places, delivery, stretch })
+    }
+
     fn collect(&mut self, copied: &AtomicU64) {
-        let Some(Pending { places, mut delivery }) = self.pending.take() else { return };
+        let Some(Pending { places, mut delivery, stretch }) = self.pending.take() else { return };
         let (driver, mut counted) = (self.transfer.driver, 0);
         let mut blocks = places.iter();
         let imported = driver.in_context(self.transfer.context, || {
@@ -200,6 +216,7 @@ impl Part {
         });
         match imported {
             Ok(traffic) => {
+                stretch.end_after(traffic.keeper_time, traffic.sent);
                 self.note_filled(&places, traffic);
                 self.delivered.push(delivery);
                 self.keepers_answer = Some(Ok(()));
@@ -210,6 +227,10 @@ impl Part {
                 self.give_up_the_keeper(error.to_string());
             }
         }
+    }
+
+    fn has_given_up(&self) -> bool {
+        matches!(self.keepers_answer, Some(Err(_)))
     }
 
     fn give_up_the_keeper(&mut self, why: String) {

@@ -7,7 +7,7 @@ use std::fs;
 /// So many keep a PCIe 5 link busy. The way out needs more of them than the way back.
 const MAX_STREAMS: usize = 15;
 /// So many cores copy as fast as the driver pins.
-const RING_CORES: usize = 6;
+pub const RING_CORES: usize = 6;
 
 /// Lets the calling thread run wherever any thread of the process may.
 ///
@@ -35,12 +35,13 @@ pub(crate) fn has_too_few_cores_for_the_ring() -> bool {
     cores() < RING_CORES
 }
 
-fn cores() -> usize {
+/// Those that the thread's affinity and the cgroup's quota allow.
+pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// The NUMA node that a GPU hangs on, where the machine has several.
-pub(crate) fn node_of(driver: &Driver, device: Device) -> Option<usize> {
+pub fn node_of(driver: &Driver, device: Device) -> Option<usize> {
     let path = format!("/sys/bus/pci/devices/{}/numa_node", driver.pci_address(device).ok()?);
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
@@ -53,6 +54,11 @@ pub(crate) fn cores_on(node: usize, threads: usize) -> Option<CpuSet> {
     let usable = |core: &usize| *core < CpuSet::MAX_CPU && allowed.is_set(*core);
     parse_list(&list).filter(usable).for_each(|core| cores.set(core));
     (cores.count() as usize >= threads).then_some(cores)
+}
+
+/// Whether the calling thread may run on `node` at all.
+pub fn has_cores_on(node: usize) -> bool {
+    cores_on(node, 1).is_some()
 }
 
 fn parse_list(list: &str) -> impl Iterator<Item = usize> {

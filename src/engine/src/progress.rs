@@ -94,6 +94,8 @@ pub struct Traffic {
     pub filled: u64,
     /// The part that the kept image held already.
     pub unchanged: u64,
+    /// The marked bytes that came back as zeros, in it or in the driver's allocations.
+    pub discarded: u64,
     /// The part whose digests were compared.
     pub verified: u64,
     /// What crossed the link for the rest.

@@ -78,10 +78,19 @@ impl Session {
         self.options.timeout.unwrap_or(self.lifecycle.config.timeout)
     }
 
+    /// How far the process has left the GPU.
+    pub fn stage(&self) -> Stage {
+        self.machine.stage
+    }
+
     /// The settings, with what the command sets.
     fn config(&self) -> Config {
         let config = self.lifecycle.config.clone();
-        Config { store: self.options.folder.clone().or(config.store), ..config }
+        Config {
+            store: self.options.folder.clone().or(config.store),
+            discard: self.options.discard,
+            ..config
+        }
     }
 
     /// Refuses what would break on the way to the further end, and says what room that takes.
@@ -120,9 +129,6 @@ impl Session {
             if end < Stage::Released && machine.stage >= Stage::Unmapping {
                 let is_resume = self.origin > Stage::Locked;
                 machine.stash.find_files(self.options.folder.as_deref().filter(|_| is_resume))?;
-            }
-            if end < Stage::Released && machine.stage == Stage::Checkpointed {
-                machine.stash.claim();
             }
             Ok(Needs { gpus: needs::on_gpus(memory, machine, end)?, ..Needs::default() })
         })
@@ -193,10 +199,12 @@ impl Session {
         Ok(())
     }
 
-    /// Ends the session, and returns the state that it left.
-    pub fn leave(mut self) -> Snapshot {
+    /// Ends the session, and returns the state that it left. `last` runs before any other command.
+    pub fn leave(mut self, last: impl FnOnce(&Snapshot)) -> Snapshot {
         self.settle();
-        self.lifecycle.snapshot()
+        let now = self.lifecycle.snapshot();
+        last(&now);
+        now
     }
 
     /// Gets to an end, if it can. That never takes the driver's restore, which needs checked room.

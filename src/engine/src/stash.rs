@@ -13,6 +13,7 @@ use crate::{
 use gpuckpt_codec::Compiled;
 use gpuckpt_cuda::{Device, Driver, GpuPair, insist};
 use parking_lot::Mutex;
+use rangemap::RangeSet;
 use rustix::fs::{MemfdFlags, memfd_create};
 use std::{
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
@@ -41,6 +42,8 @@ pub(crate) struct Stash {
     delivered: Vec<Box<dyn Delivery>>,
     /// What came of asking the keeper, as of the latest command that did.
     pub keepers_answer: Option<Result<(), String>>,
+    /// The marked bytes that the latest suspend has dropped.
+    discarded: u64,
     traffic: Traffic,
 }
 
@@ -76,7 +79,7 @@ impl Stash {
 
     /// That of the latest copy.
     pub fn traffic(&self) -> Traffic {
-        self.traffic
+        Traffic { discarded: self.discarded, ..self.traffic }
     }
 
     /// Finds each device's kernels. That may take the loader's lock, so the gate must be open.
@@ -197,10 +200,12 @@ impl Stash {
         }
     }
 
-    /// Takes over the uploads that the keeper has begun ahead of the process.
-    pub fn claim(&mut self) {
-        let Some(keeper) = self.keeper else { return };
-        self.parts.values_mut().for_each(|part| part.claim(keeper));
+    /// Takes over the uploads that the keeper has begun ahead of the process. Returns the free memory
+    /// of the devices that it sees.
+    pub fn look_ahead(&mut self) -> BTreeMap<Device, u64> {
+        let keeper = self.keeper;
+        let free = |(&device, part): (_, &mut Part)| Some((device, part.look_ahead(keeper?)?));
+        self.parts.iter_mut().filter_map(free).collect()
     }
 
     /// Has the keeper begin on what fits in the spare room. This makes no driver call.
@@ -267,6 +272,8 @@ impl Stash {
 
     fn plan(&mut self, memory: &Memory, config: &Config) -> Result<(), Cause> {
         let driver = memory.driver;
+        let zeroed = if config.discard { memory.zero_marked()? } else { RangeSet::new() };
+        self.discarded = zeroed.iter().map(|range| range.end - range.start).sum();
         let mut by_device: BTreeMap<Device, Vec<Block>> = BTreeMap::new();
         for block in memory.blocks() {
             by_device.entry(block.device()).or_default().push(block);
@@ -296,7 +303,8 @@ impl Stash {
             let windows = Vec::from_iter(blocks.iter().map(Block::window));
             let code = self.kernels.get(&device).cloned().flatten();
             let transfer =
-                Transfer::new(driver, (context, device), &windows, config, streams, code);
+                Transfer::new(driver, (context, device), &windows, config, streams, code)
+                    .knowing(zeroed.clone());
             self.parts.insert(device, Part::new(blocks, transfer, gpu));
         }
         Ok(())

@@ -17,7 +17,7 @@ mod turn;
 pub use device_map::find as find_gpu;
 pub use gpus::{Gpu, Survey, ask_nvidia_smi};
 pub use group::{Local, Steps};
-pub use procedure::carry_out;
+pub use procedure::{carry_out, with_room};
 pub use swap::{Side, swap};
 pub use tree::{Choice, choose};
 pub use turn::{RUNTIME_FOLDER, Turn, make_runtime_folder};

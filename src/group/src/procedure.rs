@@ -6,7 +6,14 @@ use crate::{
     group::{Group, Takes},
     room::{self, Fit},
 };
-use gpuckpt_control::{Failure, Mark, Needs, Request, Status, Step};
+use gpuckpt_control::{Failure, Mark, Needs, Request, Resume, Status, Step};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+/// How often a full GPU is tried again.
+const RETRY: Duration = Duration::from_millis(200);
 
 /// Carries `request` out on the processes `pids`, which are in order, and returns their states.
 pub fn carry_out(
@@ -18,13 +25,29 @@ pub fn carry_out(
     let mut procedure = Procedure::new(survey);
     let joined = pids.iter().try_for_each(|&pid| procedure.group.join(request, pid, pids, local));
     let result = joined.and_then(|()| match request {
-        Request::Resume { device_map, .. } | Request::Restore { device_map } => {
+        Request::Resume(Resume { device_map, .. }) | Request::Restore { device_map } => {
             procedure.up(device_map).inspect_err(|_| procedure.undo(Procedure::leave_the_gpu))
         }
         Request::Unlock => procedure.up(&[]),
         _ => procedure.down().inspect_err(|_| procedure.undo(|this| this.up(&[]))),
     });
     procedure.group.leave(result)
+}
+
+/// Repeats a command for as long as `wait` while it finds no room.
+pub fn with_room<T>(
+    wait: Duration,
+    command: impl Fn() -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    let start = Instant::now();
+    loop {
+        match command() {
+            Err(failure) if failure.is_for_lack_of_room() && start.elapsed() < wait => {
+                thread::sleep(RETRY)
+            }
+            result => return result,
+        }
+    }
 }
 
 pub(crate) struct Procedure<L> {

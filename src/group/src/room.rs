@@ -74,7 +74,7 @@ impl Fit {
         let members = group.check(&Step::CheckUp)?;
         let mut needs = totals(&members, &device_map);
         needs.retain(|need| need.bytes > 0);
-        let unknown = needs.iter().filter(|need| need.free.is_none());
+        let unknown = needs.iter().filter(|need| need.free.or(need.keeper_free).is_none());
         let unknown: Vec<_> = unknown.map(|need| need.uuid.clone()).collect();
         let gpus = if unknown.is_empty() { Ok(Vec::new()) } else { survey(&unknown) };
         let with_free = |need: GpuNeed| {
@@ -87,7 +87,7 @@ impl Fit {
                     .ok_or("NVML does not list it"),
                 Err(why) => Err(why.as_str()),
             };
-            let free = need.free.map_or_else(listed, Ok).map_err(|why| {
+            let free = need.free.or(need.keeper_free).map_or_else(listed, Ok).map_err(|why| {
                 let risk = "a restore without room loses the process";
                 let why =
                     format!("cannot tell whether {uuid} has room, since {why}; {risk}; {OVERRIDE}");
@@ -160,6 +160,8 @@ fn totals(needs: &BTreeMap<u32, Needs>, map: &[[String; 2]]) -> Vec<GpuNeed> {
         total.bytes = total.bytes.saturating_add(need.bytes);
         total.restore_bytes = total.restore_bytes.saturating_add(need.restore_bytes);
         total.free = total.free.or(need.free);
+        let seen = need.keeper_free.filter(|_| *uuid == need.uuid);
+        total.keeper_free = total.keeper_free.into_iter().chain(seen).min();
     }
     totals.into_values().collect()
 }
@@ -181,8 +183,12 @@ mod tests {
     fn the_spare_room_leaves_every_restore_its_own() {
         let spare = |free, second_bytes| {
             let member = |bytes| {
-                let need =
-                    GpuNeed { uuid: "A".into(), bytes, restore_bytes: bytes.min(10), free: None };
+                let need = GpuNeed {
+                    uuid: "A".into(),
+                    bytes,
+                    restore_bytes: bytes.min(10),
+                    ..GpuNeed::default()
+                };
                 Needs { gpus: vec![need], ..Needs::default() }
             };
             let members = BTreeMap::from([(1, member(50)), (2, member(second_bytes))]);

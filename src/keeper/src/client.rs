@@ -77,6 +77,11 @@ impl Keeper for Place {
         Booking { place: self.clone(), order: order.clone(), restore_bytes }.write(file)
     }
 
+    fn free_bytes(&self, gpu: &str) -> Result<Option<u64>, String> {
+        let (reply, _) = answer(&self.ask(&Request::Free(gpu.into()), &[])?)?;
+        if let Reply::Free(bytes) = reply { Ok(bytes) } else { Err(WRONG_REPLY.into()) }
+    }
+
     fn claim(&self, order: &Order) -> Result<Box<dyn Delivery>, String> {
         self.start(&Request::Claim(order.clone()))
     }

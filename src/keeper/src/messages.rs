@@ -13,6 +13,8 @@ pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+1");
 pub(crate) enum Request<'a> {
     /// Pin the buffer whose descriptor comes with it.
     Hold(Hold<'a>),
+    /// Say how much of this GPU is free.
+    Free(String),
     /// Start an upload, and answer with its first parcel.
     Order(Order),
     /// The same, for one that is prepared.
@@ -43,6 +45,7 @@ pub(crate) struct Hold<'a> {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Reply {
     Done,
+    Free(Option<u64>),
     /// So many descriptors come with it.
     Parcel {
         gpu: String,
@@ -65,6 +68,13 @@ pub struct Status {
     pub budget_bytes: u64,
     /// The processes' images, then the staged ones from the least recently used on.
     pub images: Vec<ImageStatus>,
+}
+
+impl Status {
+    /// What counts against the budget.
+    pub fn staged_bytes(&self) -> u64 {
+        self.images.iter().filter(|image| image.file.is_some()).map(|image| image.bytes).sum()
+    }
 }
 
 /// A keeper's place on one GPU.

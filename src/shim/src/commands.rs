@@ -2,16 +2,17 @@
 
 use crate::{
     contained,
-    member::Member,
+    member::{Member, Terms},
     report,
     runtime::{self, Runtime},
     say, settings, sharing, signals,
+    wake::Alarm,
 };
 use gpuckpt_control::{Absence, Answer, Caller, ClientError, Failure, Reply, Request, Status};
-use gpuckpt_group::{Choice, Steps, ask_nvidia_smi, carry_out, choose};
-use std::thread;
+use gpuckpt_group::{Choice, Steps, ask_nvidia_smi, carry_out, choose, with_room};
+use std::{cell::Cell, thread, time::Duration};
 
-const PANIC: &str = "gpuckpt panicked, which is a bug";
+pub const PANIC: &str = "gpuckpt panicked, which is a bug";
 
 /// The socket's handler.
 pub fn answer(request: Request, caller: &mut Caller) -> Answer {
@@ -23,10 +24,13 @@ fn answer_in(runtime: &'static Runtime, request: Request, caller: &mut Caller) -
     Answer::from(match request {
         Request::Status => Reply::Status(runtime.status()),
         Request::Inspect => Reply::Inspection(report::inspection(runtime)),
-        Request::Join { request, party } => match Member::join(runtime, &request, party) {
-            Ok(member) => follow(member, Reply::Status(runtime.status()), caller),
-            Err(failure) => Reply::Error(failure),
-        },
+        Request::Trace => Reply::Trace(report::timeline()),
+        Request::Join { request, party } => {
+            match Member::join(runtime, &request, party, &Terms::default()) {
+                Ok(member) => follow(member, Reply::Status(runtime.status()), caller),
+                Err(failure) => Reply::Error(failure),
+            }
+        }
         Request::Share(loan) => return sharing::lend(runtime, loan, caller.pid),
         Request::Reshare(loan) => return sharing::lend_again(runtime, loan, caller.pid),
         Request::Unshare(loan) => {
@@ -52,13 +56,43 @@ fn follow(mut member: Member, mut reply: Reply, caller: &mut Caller) -> Reply {
     reply
 }
 
-/// Carries out a command on this process, for one of the application's threads, whose state it
-/// leaves alone.
-pub fn for_application(request: Request) -> Result<Status, Failure> {
-    let thread = thread::Builder::new().name("gpuckpt-command".into());
-    let started = signals::while_blocked(|| thread.spawn(move || on_itself(&request)));
-    let started = started.map_err(|_| Failure::refusal("the host refused a thread"))?;
-    started.join().unwrap_or_else(|_| Err(Failure::refusal(PANIC)))
+/// Carries out a command on process `pid` for one of the application's threads, whose state it leaves
+/// alone. For as long as `wait`, it tries again while there is no room.
+pub fn for_application(
+    request: &Request,
+    pid: u32,
+    alarm: Alarm,
+    wait: Duration,
+) -> Result<Status, Failure> {
+    let work = || {
+        let terms = Terms { alarm, ..Terms::default() };
+        let result = with_room(wait, || coordinate(request, &[pid], &terms));
+        result
+            .inspect_err(|failure| _ = (pid == std::process::id()).then(|| complain(failure)))
+            .and_then(only)
+    };
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().name("gpuckpt-command".into());
+        let started = signals::while_blocked(|| thread.spawn_scoped(scope, work));
+        let started = started.map_err(|_| Failure::refusal("the host refused a thread"))?;
+        started.join().unwrap_or_else(|_| Err(Failure::refusal(PANIC)))
+    })
+}
+
+/// Carries out a command of the process's own accord. `None` if it is no longer `wanted` once no
+/// other command holds the process.
+pub fn unasked(
+    request: &Request,
+    pids: &[u32],
+    wanted: impl Fn() -> bool,
+) -> Option<Result<(), Failure>> {
+    let was_wanted = Cell::new(true);
+    let wanted = || {
+        was_wanted.set(wanted());
+        was_wanted.get()
+    };
+    let result = coordinate(request, pids, &Terms { wanted: &wanted, ..Terms::default() });
+    was_wanted.get().then(|| result.map(drop))
 }
 
 /// Carries out a signal's command. The launcher's is for all of its descendants too.
@@ -75,7 +109,7 @@ pub fn for_signal(request: &Request) {
         pids.insert(place, own);
     }
     if !pids.is_empty() {
-        let _ = coordinate(request, &pids);
+        let _ = coordinate(request, &pids, &Terms::default()).inspect_err(complain);
     } else if settings::get().log >= tracing::Level::WARN {
         say(signals::TOO_EARLY);
     }
@@ -83,16 +117,22 @@ pub fn for_signal(request: &Request) {
 
 /// Carries out a command on this process. The thread must be one of ours.
 pub fn on_itself(request: &Request) -> Result<Status, Failure> {
-    coordinate(request, &[std::process::id()])?.pop().ok_or(Failure::refusal(PANIC))
+    coordinate(request, &[std::process::id()], &Terms::default())
+        .inspect_err(complain)
+        .and_then(only)
 }
 
-fn coordinate(request: &Request, pids: &[u32]) -> Result<Vec<Status>, Failure> {
+fn only(mut statuses: Vec<Status>) -> Result<Status, Failure> {
+    statuses.pop().ok_or(Failure::refusal(PANIC))
+}
+
+fn coordinate(request: &Request, pids: &[u32], terms: &Terms) -> Result<Vec<Status>, Failure> {
     let local = |request: &Request, party| {
         let runtime = runtime::get().ok_or(Failure::from(ClientError::from(Absence::NoCuda)))?;
-        let mut member = Member::join(runtime, request, party)?;
+        let mut member = Member::join(runtime, request, party, terms)?;
         Ok(Box::new(move |step| member.take(step)) as Steps)
     };
-    carry_out(request, pids, Some(&local), ask_nvidia_smi).inspect_err(complain)
+    carry_out(request, pids, Some(&local), ask_nvidia_smi)
 }
 
 /// A signal has no reply, so its failure goes to the log and to `status`.

@@ -5,7 +5,7 @@
 //! counts. With a fence on both sides, at least one sees the other. While `STATE` is 0 the
 //! trampoline leaves its fence out, and the closer has the kernel run one on every thread instead.
 
-use crate::{contained, ending, per_thread};
+use crate::{contained, ending, per_thread, wake::Waiter};
 use parking_lot::Mutex;
 use rustix::thread::{MembarrierCommand, futex, membarrier};
 use std::{
@@ -28,6 +28,27 @@ const LONG_WAY: u32 = 2;
 const AJAR: u32 = 4;
 /// Turns calls away from the closed gate.
 const REFUSING: u32 = 8;
+/// The first call that launches work clears it.
+const WATCHING: u32 = 16;
+/// Lets calls that only poll go round the closed gate.
+const DOZING: u32 = 32;
+
+/// What a call does to the GPU.
+#[derive(Clone, Copy, Default)]
+pub struct Nature {
+    /// Whether it may give it work.
+    pub launches: bool,
+    /// Whether it can be answered without it.
+    pub polls: bool,
+}
+
+/// Why a call is not let in.
+pub enum Barred {
+    /// The process is ending.
+    Refused,
+    /// The process dozes, and the call only polls.
+    Dozing,
+}
 
 pub static STATE: AtomicU32 = AtomicU32::new(LONG_WAY);
 /// Every record there has been. Those of ended threads are used again.
@@ -65,6 +86,20 @@ pub fn refuse() {
     wake_all();
 }
 
+/// Has the calls that only poll go round the gate, or wait at it again, until it opens.
+pub fn set_dozing(is_dozing: bool) {
+    let change = |state| if is_dozing { state | DOZING } else { state & !DOZING };
+    let _ =
+        STATE.fetch_update(SeqCst, SeqCst, |state| (state & CLOSED != 0).then(|| change(state)));
+    wake_all();
+}
+
+/// Whether work was launched, or the gate has opened, since the last look. Until the next launch,
+/// calls take the long way.
+pub fn look_for_work() -> bool {
+    STATE.fetch_or(WATCHING, SeqCst) & WATCHING == 0
+}
+
 /// Returns false if the gate refuses calls, or is still closed after `timeout`.
 pub fn wait_until_open(timeout: Duration) -> bool {
     let deadline = Instant::now() + timeout;
@@ -74,13 +109,17 @@ pub fn wait_until_open(timeout: Duration) -> bool {
     !is_closed()
 }
 
-/// Waits to be let in, and counts the calling thread as in flight. `None` if it is turned away.
-///
-/// `launches` is whether the call may give the GPU work.
-pub fn enter(launches: bool) -> Option<&'static Record> {
+/// Waits to be let in, and counts the calling thread as in flight.
+pub fn enter(nature: Nature) -> Result<&'static Record, Barred> {
     let record = own_record();
     // A call from a callback of the driver is part of a call that already got in.
-    (record.depth.fetch_add(1, SeqCst) > 0 || park(record, launches)).then_some(record)
+    if record.depth.fetch_add(1, SeqCst) == 0 {
+        park(record, nature)?;
+    }
+    if nature.launches && STATE.load(Relaxed) & WATCHING != 0 {
+        STATE.fetch_and(!WATCHING, SeqCst);
+    }
+    Ok(record)
 }
 
 /// Ends a thread's call when it is dropped.
@@ -94,7 +133,7 @@ impl Drop for Inside {
 
 /// Runs `work`, which makes driver calls on a thread of ours, as if it were one such call.
 pub fn inside<T>(work: impl FnOnce() -> T) -> Option<T> {
-    let _inside = Inside(enter(false)?);
+    let _inside = Inside(enter(Nature::default()).ok()?);
     Some(work())
 }
 
@@ -111,7 +150,7 @@ pub fn outside<T>(work: impl FnOnce() -> T) -> Option<T> {
     let record = own_record();
     record.depth.fetch_sub(1, Release);
     let result = contained(None, || Some(work()));
-    if enter(false).is_none() {
+    if enter(Nature::default()).is_err() {
         // The call still ends by lowering the count.
         record.depth.fetch_add(1, SeqCst);
         return None;
@@ -123,22 +162,26 @@ fn own_record() -> &'static Record {
     per_thread::with(|own| own.record.get()).unwrap_or_else(take_record)
 }
 
-/// Returns whether the thread, whose depth is 1, is let in. If not, its depth is 0.
-fn park(record: &Record, launches: bool) -> bool {
-    let mut has_checked = false;
+/// Waits until the thread, whose depth is 1, is let in. If it is not, its depth is 0.
+fn park(record: &Record, nature: Nature) -> Result<(), Barred> {
+    let mut waiter = None;
     loop {
         let state = STATE.load(SeqCst);
         let is_last_in = || STATE.fetch_and(!AJAR, SeqCst) & AJAR != 0;
-        if state & CLOSED == 0 || (state & AJAR != 0 && (!launches || is_last_in())) {
-            return true;
+        if state & CLOSED == 0 || (state & AJAR != 0 && (!nature.launches || is_last_in())) {
+            return Ok(());
         }
         record.depth.store(0, Release);
         if state & REFUSING != 0 {
-            return false;
+            return Err(Barred::Refused);
         }
-        if !std::mem::replace(&mut has_checked, true) {
+        if state & DOZING != 0 && nature.polls {
+            return Err(Barred::Dozing);
+        }
+        waiter.get_or_insert_with(|| {
             ending::check_before_parking();
-        }
+            (!nature.polls).then(Waiter::new)
+        });
         let _ = futex::wait(&STATE, futex::Flags::PRIVATE, state & !AJAR, None);
         record.depth.store(1, SeqCst);
     }

@@ -4,7 +4,7 @@
 //! somewhere else. So the memory leaves during `lock`, and a thread waits here for the rest.
 
 use crate::{commands, contained, runtime, runtime::Runtime};
-use gpuckpt_control::{Failure, Request, Target, knock};
+use gpuckpt_control::{Request, Target, knock};
 use gpuckpt_cuda::ProcessState;
 use gpuckpt_engine::State;
 use std::{thread, time::Duration};
@@ -40,10 +40,8 @@ fn await_unlock(runtime: &Runtime, cycle: u64, socket_name: &str) {
             continue;
         }
         gpuckpt_engine::keep_image_files();
-        match commands::on_itself(&Request::RESUME) {
-            Err(failure) if failure.cuda_error == Some(Failure::OUT_OF_MEMORY) => {
-                thread::sleep(RETRY)
-            }
+        match commands::on_itself(&Request::resume(None)) {
+            Err(failure) if failure.is_for_lack_of_room() => thread::sleep(RETRY),
             _ => return,
         }
     }

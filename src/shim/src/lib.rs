@@ -6,6 +6,7 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
 compile_error!("gpuckpt needs x86-64 Linux with glibc");
 
+mod api;
 mod commands;
 mod descriptors;
 mod ending;
@@ -18,14 +19,21 @@ mod lookup;
 mod member;
 mod ownership;
 mod per_thread;
+mod polling;
+mod ptr;
 mod report;
 mod runtime;
 mod settings;
 mod sharing;
 mod signals;
 mod trampoline;
+mod wake;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+
+// glibc takes the loader's lock in this function, and a parked thread may hold that lock. Hidden, the
+// weak symbol is null, so std registers thread destructors through a pthread key.
+std::arch::global_asm!(".weak __cxa_thread_atexit_impl", ".hidden __cxa_thread_atexit_impl");
 
 /// Runs at load.
 #[cfg(not(test))]

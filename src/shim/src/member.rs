@@ -1,11 +1,30 @@
 //! This process's part in a command: it turns a coordinator's steps into the engine's.
 
-use crate::{hand_over, report, runtime::Runtime, settings};
-use gpuckpt_control::{Failure, Mark, Reply, Request, Step};
+use crate::{
+    hand_over, polling, report,
+    runtime::Runtime,
+    settings,
+    wake::{self, Alarm},
+};
+use gpuckpt_control::{Failure, Mark, Reply, Request, Resume, Step, Suspend};
 use gpuckpt_cuda::{GpuPair, Uuid};
-use gpuckpt_engine::{Command, Error, Options, Session, Spare, Stage};
+use gpuckpt_engine::{Command, Error, Options, Session, Spare, Stage, State};
 use gpuckpt_group::Turn;
 use std::time::{Duration, Instant};
+
+/// What a command that the process gives itself sets beside its request.
+pub struct Terms<'a> {
+    /// For a suspend that does not ask to be woken.
+    pub alarm: Alarm,
+    /// Asked once no other command holds the process.
+    pub wanted: &'a dyn Fn() -> bool,
+}
+
+impl Default for Terms<'_> {
+    fn default() -> Self {
+        Self { alarm: Alarm::None, wanted: &|| true }
+    }
+}
 
 /// If this is dropped before it has left, the process finishes the command by itself.
 pub struct Member {
@@ -24,15 +43,24 @@ impl Member {
         runtime: &'static Runtime,
         request: &Request,
         party: Vec<u32>,
+        terms: &Terms,
     ) -> Result<Self, Failure> {
         let mut options = Options { party, ..Options::default() };
         let (command, timeout_ms) = match *request {
-            Request::Suspend { keep_context, timeout_ms, ignore_rdma, ref to, .. } => {
-                (options.ignore_rdma, options.folder) = (ignore_rdma, to.clone());
+            Request::Suspend(Suspend {
+                keep_context,
+                timeout_ms,
+                ignore_rdma,
+                discard,
+                trace,
+                ref to,
+                ..
+            }) => {
+                options = Options { ignore_rdma, discard, trace, folder: to.clone(), ..options };
                 (Command::Suspend { keep_context }, timeout_ms)
             }
-            Request::Resume { timeout_ms, ref from, .. } => {
-                options.folder = from.clone();
+            Request::Resume(Resume { timeout_ms, trace, ref from, .. }) => {
+                options = Options { trace, folder: from.clone(), ..options };
                 (Command::Resume, timeout_ms)
             }
             Request::Lock { timeout_ms, hand_over: false } => (Command::Lock, timeout_ms),
@@ -51,9 +79,16 @@ impl Member {
         }
         options.timeout = timeout_ms.map(|ms| Duration::from_millis(ms.min(u32::MAX.into())));
         let session = runtime.lifecycle.join(command, options).map_err(report::failure)?;
+        if !(terms.wanted)() {
+            return Err(Failure::refusal("the command is no longer wanted"));
+        }
+        if let Request::Suspend(Suspend { wake, .. }) = *request {
+            wake::set_alarm(runtime, if wake { Alarm::Any } else { terms.alarm });
+        }
         let checks = settings::get().check_room;
-        let checks_host = checks && !matches!(request, Request::Suspend { force: true, .. });
-        let checks_gpus = checks && !matches!(request, Request::Resume { force: true, .. });
+        let checks_host =
+            checks && !matches!(request, Request::Suspend(Suspend { force: true, .. }));
+        let checks_gpus = checks && !matches!(request, Request::Resume(Resume { force: true, .. }));
         Ok(Self {
             runtime,
             session: Some(session),
@@ -89,6 +124,9 @@ impl Member {
             Step::Drain { patience_ms, admit } => {
                 let stalled =
                     session.drain(timeout.min(Duration::from_millis(patience_ms.into())), admit);
+                if session.stage() == Stage::Locked && wake::alarm() != Alarm::None {
+                    polling::prepare(self.runtime);
+                }
                 stalled.map(|what| Reply::WaitingFor(what.map(String::from)))
             }
             Step::Reopen => {
@@ -113,7 +151,12 @@ impl Member {
     /// Ends the command, and keeps its failure for `status`.
     pub fn leave(&mut self, error: Option<String>) -> Reply {
         let lifecycle = &self.runtime.lifecycle;
-        let now = self.session.take().map_or_else(|| lifecycle.snapshot(), Session::leave);
+        let now = self.session.take().map_or_else(
+            || lifecycle.snapshot(),
+            |session| {
+                session.leave(|now| wake::settle(now.state == State::Suspended && !now.harmed))
+            },
+        );
         self.turns.clear();
         if self.hands_over && now.driver_locked && error.is_none() {
             hand_over::watch(self.runtime, now.cycles);

@@ -1,9 +1,14 @@
 //! Puts what the engine knows into the control protocol's terms.
 
-use crate::{gate, runtime::Runtime, settings, signals};
+use crate::{
+    gate,
+    runtime::Runtime,
+    settings, signals,
+    wake::{self, Alarm},
+};
 use gpuckpt_control::{
     Allocation, Failure, GpuNeed, HostRoom, Inspection, KeeperUse, LeftToDriver, Needs,
-    PhaseTiming, Reply, State, Status, Timing, Upload,
+    PhaseTiming, Reply, State, Status, Stretch, Timing, Upload,
 };
 use gpuckpt_cuda::{ProcessState, Span};
 use gpuckpt_engine::{self as engine, Inventory, Memory, Snapshot};
@@ -49,6 +54,13 @@ pub fn status(runtime: &Runtime, now: Snapshot) -> Status {
         phase: now.phase.map(|phase| phase.to_string()),
         copied_bytes: now.copied_bytes,
         context_kept: now.state == engine::State::Suspended && !now.checkpointed,
+        wakes: now.state == engine::State::Suspended && wake::alarm() == Alarm::Any,
+        discardable_bytes: runtime
+            .memory
+            .marked()
+            .iter()
+            .map(|range| range.end - range.start)
+            .sum(),
         stock_safe: now.phase.is_none() && !is_shared,
         tracked_bytes,
         driver_bytes,
@@ -82,12 +94,24 @@ fn timing(report: engine::Report) -> Timing {
         filled_bytes: traffic.filled,
         sent_bytes: traffic.sent,
         direct_bytes: traffic.direct,
+        discarded_bytes: traffic.discarded,
         verified_bytes: traffic.verified,
         keeper_bytes: traffic.by_keeper,
         keeper_seconds: traffic.keeper_time.as_secs_f64(),
         streams: traffic.streams,
         phases,
     }
+}
+
+pub fn timeline() -> Vec<Stretch> {
+    let stretch = |stretch: engine::timeline::Stretch| Stretch {
+        track: stretch.track.to_string(),
+        name: stretch.name.into(),
+        start_us: stretch.start.as_micros() as u64,
+        end_us: stretch.end.as_micros() as u64,
+        bytes: stretch.bytes,
+    };
+    engine::timeline::take().into_iter().map(stretch).collect()
 }
 
 pub fn inspection(runtime: &Runtime) -> Inspection {
@@ -132,6 +156,7 @@ pub fn needs(needs: engine::Needs, timeout: Duration, on_host: bool, on_gpus: bo
         bytes: need.bytes * u64::from(on_gpus),
         restore_bytes: need.restore_bytes * u64::from(on_gpus),
         free: need.free,
+        keeper_free: need.keeper_free,
     };
     Reply::Needs(Needs {
         timeout_ms: timeout.as_millis() as u64,

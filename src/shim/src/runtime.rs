@@ -7,6 +7,7 @@ use crate::{
     report, say, settings,
     sharing::Sockets,
     signals::{self, Event},
+    wake,
 };
 use gpuckpt_control::{Server, Status};
 use gpuckpt_cuda::Driver;
@@ -79,6 +80,9 @@ pub fn start(driver: &'static Driver) {
         ending::find_landmarks();
         // The signals come first, so that whoever sees the socket can rely on them.
         listen_for_signals();
+        if let Some(runtime) = get().filter(|_| settings::get().idle.is_some()) {
+            wake::start(runtime);
+        }
         if let Err(error) = listen_on_socket() {
             say(format_args!("the gpuckpt command cannot reach this process: {error}"));
         }

@@ -3,7 +3,7 @@
 use crate::{say, signals::Signal};
 use gpuckpt_control::units;
 use gpuckpt_engine::{Config, KeepImage};
-use std::{path::PathBuf, sync::LazyLock};
+use std::{path::PathBuf, sync::LazyLock, time::Duration};
 use tracing::level_filters::LevelFilter;
 
 const PREFIX: &str = "GPUCKPT_";
@@ -15,12 +15,14 @@ pub struct Settings {
     pub resume_signal: Option<Signal>,
     /// Whether a signal variable is set, which asks for the handlers from the start.
     pub signals_at_load: bool,
-    /// Whether the suspend signal skips the driver's checkpoint.
+    /// Whether the suspend signal and an idle suspend skip the driver's checkpoint.
     pub keep_context: bool,
     /// Whether memory is served so that it can be remapped.
     pub remap: bool,
     /// Whether commands check for room on the host and on the GPUs.
     pub check_room: bool,
+    /// How long without work suspends the process.
+    pub idle: Option<Duration>,
     /// Whether resumes use the keeper.
     pub keeper: bool,
     pub runtime_dir: PathBuf,
@@ -47,6 +49,7 @@ impl Default for Settings {
             keep_context: false,
             remap: true,
             check_room: true,
+            idle: None,
             keeper: false,
             runtime_dir: gpuckpt_group::RUNTIME_FOLDER.into(),
             launcher: None,
@@ -108,6 +111,12 @@ const VARIABLES: &[(&str, Reader)] = &[
         units::switch(value).map(|on| settings.engine.ignore_rdma = on)
     }),
     ("CHECK_ROOM", |settings, value| units::switch(value).map(|on| settings.check_room = on)),
+    ("IDLE", |settings, value| {
+        let is_off = units::switch(value) == Ok(false) || units::clean(value) == "never";
+        let time = units::duration(value).ok().filter(|time| time.as_millis() >= 100).map(Some);
+        settings.idle = time.or(is_off.then_some(None)).ok_or("off or a time from 100ms to 24h")?;
+        Ok(())
+    }),
     ("KEEPER", |settings, value| units::switch(value).map(|on| settings.keeper = on)),
     ("STORE", |settings, value| folder(value).map(|path| settings.engine.store = Some(path))),
     ("RUNTIME_DIR", |settings, value| folder(value).map(|path| settings.runtime_dir = path)),
@@ -211,6 +220,7 @@ mod tests {
             ("IGNORE_RDMA", "1"),
             ("CHECK_ROOM", "Off"),
             ("KEEPER", "On"),
+            ("IDLE", "5 min"),
             ("RUNTIME_DIR", "'/Run/my locks'\r"),
             ("LAUNCHER", "7"),
             ("LOG", "DEBUG"),
@@ -220,13 +230,14 @@ mod tests {
             engine: Config {
                 streams: Some(3),
                 chunk_size: 8 << 20,
-                timeout: std::time::Duration::from_secs(120),
+                timeout: Duration::from_secs(120),
                 keep_image: KeepImage::Never,
                 ignore_rdma: true,
                 skip: false,
                 compress: false,
                 direct: Some(true),
                 verify: true,
+                discard: false,
                 store: Some("/var/My images".into()),
             },
             remap: false,
@@ -235,6 +246,7 @@ mod tests {
             signals_at_load: true,
             keep_context: true,
             check_room: false,
+            idle: Some(Duration::from_secs(300)),
             keeper: true,
             runtime_dir: "/Run/my locks".into(),
             launcher: Some(7),
@@ -332,10 +344,13 @@ mod tests {
     }
 
     #[test]
-    fn the_manual_lists_every_variable() {
-        let manual = include_str!("../../../docs/settings.md");
-        for (name, _) in VARIABLES {
-            assert!(manual.contains(&format!("| `{PREFIX}{name}` |")), "{name}");
-        }
+    fn the_manual_lists_every_variable_and_no_other() {
+        let rows = include_str!("../../../docs/settings.md").lines();
+        let listed = rows.filter_map(|row| row.strip_prefix("| `GPUCKPT_")?.split('`').next());
+        let [mut listed, mut known] =
+            [Vec::from_iter(listed), VARIABLES.iter().map(|(name, _)| *name).collect()];
+        listed.sort();
+        known.sort();
+        assert_eq!(listed, known);
     }
 }

@@ -170,7 +170,7 @@ pub fn next_event() -> Event {
             0 => drop(futex::wait(&PENDING, futex::Flags::PRIVATE, 0, None)),
             note @ MAY_END.. => return Event::Ending { is_certain: note & ENDS != 0 },
             number if Some(Signal(number.cast_signed())) == settings.resume_signal => {
-                return Event::Command(Request::RESUME);
+                return Event::Command(Request::resume(None));
             }
             _ => return Event::Command(Request::suspend(settings.keep_context, None)),
         }

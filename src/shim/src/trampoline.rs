@@ -4,7 +4,13 @@
 //! The stubs of the functions in `entry_points.txt` are the library's exports. Spare ones serve the
 //! functions of a newer driver.
 
-use crate::{contained, gate, hooks, libcuda, per_thread::PerThread, runtime};
+use crate::{
+    contained,
+    gate::{self, Barred, Nature},
+    hooks, libcuda,
+    per_thread::PerThread,
+    polling, runtime,
+};
 use gpuckpt_cuda::{Code, CuResult};
 use std::{
     arch::naked_asm,
@@ -28,6 +34,8 @@ pub struct Slot {
     /// The same as `real` for a gated function, once all the rest is set. Otherwise 0.
     short_way: AtomicUsize,
     launches: AtomicBool,
+    /// What answers while the process dozes, or 0 if the call needs the GPU.
+    stand_in: AtomicUsize,
     per_thread_stream: AtomicBool,
 }
 
@@ -90,6 +98,7 @@ impl Slot {
             gated: AtomicBool::new(false),
             short_way: AtomicUsize::new(0),
             launches: AtomicBool::new(false),
+            stand_in: AtomicUsize::new(0),
             per_thread_stream: AtomicBool::new(false),
         }
     }
@@ -133,6 +142,7 @@ pub fn bind(slot: usize, real: usize) {
     slot.hook.store(hook, Relaxed);
     slot.gated.store(gated, Relaxed);
     slot.launches.store(hooks::launches(name), Relaxed);
+    slot.stand_in.store(polling::stand_in(base.unwrap_or(name), real), Relaxed);
     slot.per_thread_stream.store(base.is_some(), Relaxed);
     slot.real.store(real, Release);
     slot.short_way.store(if gated { real } else { 0 }, Release);
@@ -154,9 +164,14 @@ extern "C" fn before_call(slot: &'static Slot) -> Route {
     if !runtime::is_active() {
         return Route { target: real, entered: None };
     }
-    let entered = match slot.gated.load(Relaxed).then(|| gate::enter(slot.launches.load(Relaxed))) {
-        Some(None) => return Route { target: deinitialized as *const () as usize, entered: None },
-        entered => entered.flatten(),
+    let stand_in = slot.stand_in.load(Relaxed);
+    let nature = Nature { launches: slot.launches.load(Relaxed), polls: stand_in != 0 };
+    let entered = match slot.gated.load(Relaxed).then(|| gate::enter(nature)).transpose() {
+        Ok(entered) => entered,
+        Err(Barred::Dozing) => return Route { target: stand_in, entered: None },
+        Err(Barred::Refused) => {
+            return Route { target: deinitialized as *const () as usize, entered: None };
+        }
     };
     let hook = slot.hook.load(Relaxed);
     let target = if hook != 0 && hooks::prepare(slot) { hook } else { real };

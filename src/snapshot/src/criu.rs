@@ -31,6 +31,18 @@ const OLD_LINK: &str = "an earlier run of CRIU has left link_remap.* files in th
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Criu(PathBuf);
 
+/// Fails unless a CRIU that is new enough is there, and finds the kernel and its rights sufficient.
+pub fn check_criu() -> Result<PathBuf, String> {
+    let Criu(program) = Criu::find().map_err(|failure| failure.message)?;
+    let checked = Command::new(&program).arg("check").env_remove("LD_PRELOAD").output();
+    let output = checked.map_err(|error| format!("cannot run {program:?}: {error}"))?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    let reason = said.lines().next().unwrap_or_default().trim();
+    output.status.success().then_some(program).ok_or(format!(
+        "`criu check` says {reason:?}; run as root, and in a container with --privileged"
+    ))
+}
+
 impl Criu {
     pub fn find() -> Result<Self, Failure> {
         let chosen = env::var("GPUCKPT_CRIU").map(|path| units::unquote(&path).to_owned());

@@ -26,6 +26,7 @@ mod take;
 mod tender;
 mod terminal;
 
+pub use criu::check_criu;
 pub use machine::Machine;
 pub use manifest::{Folder, Manifest};
 pub use parent::{PARENT_COMMAND, be_parent};

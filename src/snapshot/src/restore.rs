@@ -7,7 +7,7 @@ use crate::{
     parent::{self, Orders},
     read_ahead, shared_files,
 };
-use gpuckpt_control::{Failure, Request, Status, Target, knock};
+use gpuckpt_control::{Failure, Request, Resume, Status, Target, knock};
 use std::{
     fs::File,
     process::Child,
@@ -85,7 +85,7 @@ pub fn restore(job: &Restore) -> Result<Restored, Failure> {
         let monitors = manifest.monitors.iter().map(here).collect::<Result<Vec<_>, _>>()?;
         let moved = if job.machine.has(&manifest.used_gpus) { &[][..] } else { &device_map };
         let (device_map, from) = (device_map.clone(), Some(folder.gpu()));
-        let request = Request::Resume { timeout_ms: None, force: false, device_map, from };
+        let request = Request::Resume(Resume { device_map, from, ..Resume::default() });
         thread::scope(|scope| {
             let monitors = scope.spawn(|| monitors::restore(&monitors, moved));
             let members = (job.carry_out)(&request, &pids)?;

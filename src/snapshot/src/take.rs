@@ -170,10 +170,10 @@ fn dump(job: &Take, criu: &Criu, tree: &[Target], manifest: &mut Manifest) -> Re
 /// Brings each process back to the state that it had. Any command gives its socket its name back.
 fn come_back(job: &Take, monitors: &[u32]) -> Result<(), Failure> {
     let monitors = monitors::restore(monitors, &[]);
-    for (request, was_suspended) in [(Request::RESUME, false), (Request::suspend(true, None), true)]
+    for (request, was_suspended) in
+        [(Request::resume(None), false), (Request::suspend(true, None), true)]
     {
-        let members =
-            job.members.iter().filter(|member| (member.state == State::Suspended) == was_suspended);
+        let members = job.members.iter().filter(|member| member.awaits_a_resume() == was_suspended);
         let pids = Vec::from_iter(members.map(|member| member.pid));
         if !pids.is_empty() {
             (job.carry_out)(&request, &pids)?;
@@ -185,8 +185,7 @@ fn come_back(job: &Take, monitors: &[u32]) -> Result<(), Failure> {
 /// Takes the server and the folder back, and says where that has left them.
 fn undo(job: &Take, monitors: &[u32], failure: Failure) -> Failure {
     let (folder, back) = (&job.folder, come_back(job, monitors));
-    let is_running =
-        back.is_ok() && job.members.iter().all(|member| member.state != State::Suspended);
+    let is_running = back.is_ok() && !job.members.iter().any(Status::awaits_a_resume);
     [folder.draft(), folder.manifest()].iter().for_each(|file| _ = fs::remove_file(file));
     let parts = [folder.criu(), folder.shm()].into_iter().chain(is_running.then(|| folder.gpu()));
     parts.for_each(|part| _ = fs::remove_dir_all(part));

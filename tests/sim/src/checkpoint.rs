@@ -46,6 +46,20 @@ pub fn admit(name: &str) -> CuResult {
     }
     let owner = OWNER.load(SeqCst);
     ensure(owner == std::process::id() || (owner == 0 && name == "cuInit"), Code::NOT_INITIALIZED)?;
+    // As measured on the real driver, which answers these in any state, and crashes in an event's query.
+    if [
+        "cuCtxGetCurrent",
+        "cuCtxGetDevice",
+        "cuCtxSetCurrent",
+        "cuDeviceGetCount",
+        "cuDevicePrimaryCtxGetState",
+        "cuThreadExchangeStreamCaptureMode",
+    ]
+    .contains(&name)
+    {
+        return Ok(());
+    }
+    assert!(name != "cuEventQuery" || !is_checkpointed());
     CHANGED.wait_while(&mut STATE.lock(), |state| *state != ProcessState::RUNNING);
     Ok(())
 }

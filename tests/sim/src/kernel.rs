@@ -73,6 +73,20 @@ fn each_word(
     Ok(())
 }
 
+fn memset<const N: usize>(span: Span, value: [u8; N], stream: Stream) -> gpuckpt_cuda::CuResult {
+    let mut locked = world();
+    let (_, device) = locked.current()?;
+    locked.resolve(span, device, WRITE).ok_or(Code::INVALID_VALUE)?;
+    locked.submit(
+        stream,
+        Arc::new(move || {
+            let pieces = world().resolve(span, device, WRITE).ok_or(Code::ILLEGAL_ADDRESS)?;
+            pieces.each(|_, piece| piece.as_chunks_mut().0.fill(value));
+            Ok(())
+        }),
+    )
+}
+
 api! {
     fn cuModuleLoadData(module: Out<usize>, _code: Host) {
         let mut world = world();
@@ -107,15 +121,12 @@ api! {
         Ok(())
     }
 
+    fn cuMemsetD8Async(address: Address, byte: u8, len: usize, stream: Stream) {
+        memset(Span { address, len }, [byte], stream)
+    }
+
     fn cuMemsetD32Async(address: Address, word: u32, count: usize, stream: Stream) {
-        let mut locked = world();
-        let ((_, device), span) = (locked.current()?, Span { address, len: 4 * count });
-        locked.resolve(span, device, WRITE).ok_or(Code::INVALID_VALUE)?;
-        locked.submit(stream, Arc::new(move || {
-            let pieces = world().resolve(span, device, WRITE).ok_or(Code::ILLEGAL_ADDRESS)?;
-            pieces.each(|_, piece| piece.as_chunks_mut().0.fill(word.to_le_bytes()));
-            Ok(())
-        }))
+        memset(Span { address, len: 4 * count }, word.to_le_bytes(), stream)
     }
 
     fn cuModuleGetFunction(function: Out<usize>, _module: usize, name: Text) {

@@ -1,10 +1,14 @@
 //! The command line.
 
+use crate::values::{
+    DeviceMap, Pids, Source, device_map, path, pid, pids, size, source, timeout, url,
+};
 use clap::{
     Args, Parser, Subcommand,
     builder::{OsStringValueParser, TypedValueParser},
 };
-use gpuckpt_control::units;
+use clap_complete::Shell;
+use gpuckpt_control::Suspend;
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed with the process unharmed, 2 wrong usage, \
@@ -36,21 +40,8 @@ pub enum Command {
     Suspend {
         #[command(flatten)]
         targets: Targets,
-        /// Write the memory to a file in this folder, and not to host memory [default: GPUCKPT_STORE]
-        #[arg(long, value_name = "DIR", value_parser = path())]
-        to: Option<PathBuf>,
-        /// Free the memory but keep the CUDA context: quicker, and works before driver 570
-        #[arg(long)]
-        keep_context: bool,
-        /// How long to wait for the GPU's work to end, such as 10s [default: GPUCKPT_TIMEOUT]
-        #[arg(long, value_parser = timeout)]
-        timeout: Option<Duration>,
-        /// Go ahead although an RDMA device is open: safe only if no GPU memory is registered with it
-        #[arg(long)]
-        ignore_rdma: bool,
-        /// Skip the check for room on the host: without room, the kernel kills a process
-        #[arg(long)]
-        force: bool,
+        #[command(flatten)]
+        leaving: Leaving,
     },
     /// Bring a suspended process back
     Resume {
@@ -70,6 +61,8 @@ pub enum Command {
         /// Skip the check for room on the GPU: without room, the process is lost
         #[arg(long)]
         force: bool,
+        #[command(flatten)]
+        tracing: Tracing,
     },
     /// Suspend one process while another resumes, also if the two do not fit on the GPU together
     Swap(SwapArguments),
@@ -113,6 +106,21 @@ pub enum Command {
     /// Look at image files; needs no GPU
     #[command(subcommand)]
     Image(Image),
+    /// Print every process's state in Prometheus's text format
+    Metrics,
+    /// Check this machine, and say what to expect of it
+    Doctor,
+    /// Suspend, resume and check a small program; works without a GPU
+    Demo,
+    /// Print the value for LD_PRELOAD
+    LibPath,
+    /// Print the completions for a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: Shell,
+    },
+    #[command(hide = true)]
+    DemoProgram { mebibytes: usize },
     #[command(name = gpuckpt_snapshot::PARENT_COMMAND, hide = true)]
     Parent,
 }
@@ -128,18 +136,56 @@ pub struct SwapArguments {
     /// Take in all of their descendants
     #[arg(long)]
     pub tree: bool,
-    /// Keep the CUDA context of the process that leaves
+    #[command(flatten)]
+    pub leaving: Leaving,
+}
+
+/// How a process leaves the GPU.
+#[derive(Args)]
+pub struct Leaving {
+    /// Write the memory to a file in this folder, and not to host memory [default: GPUCKPT_STORE]
+    #[arg(long, value_name = "DIR", value_parser = path())]
+    to: Option<PathBuf>,
+    /// Free the memory but keep the CUDA context: quicker, and works before driver 570
     #[arg(long)]
-    pub keep_context: bool,
-    /// How long to wait for another command, and for the GPU's work to end [default: GPUCKPT_TIMEOUT]
+    keep_context: bool,
+    /// Drop the memory that the program has marked as discardable; it comes back as zeros
+    #[arg(long)]
+    discard: bool,
+    /// Resume by itself at its next call that needs the GPU
+    #[arg(long)]
+    wake: bool,
+    /// How long to wait for the GPU's work to end, such as 10s [default: GPUCKPT_TIMEOUT]
     #[arg(long, value_parser = timeout)]
-    pub timeout: Option<Duration>,
+    timeout: Option<Duration>,
     /// Go ahead although an RDMA device is open: safe only if no GPU memory is registered with it
     #[arg(long)]
-    pub ignore_rdma: bool,
+    ignore_rdma: bool,
     /// Skip the check for room on the host: without room, the kernel kills a process
     #[arg(long)]
-    pub force: bool,
+    force: bool,
+    #[command(flatten)]
+    pub tracing: Tracing,
+}
+
+impl Leaving {
+    pub fn request(&self) -> Suspend {
+        let Self { keep_context, discard, wake, ignore_rdma, force, .. } = *self;
+        let (to, timeout_ms) = (self.to.clone(), milliseconds(self.timeout));
+        let trace = self.tracing.trace.is_some();
+        Suspend { keep_context, timeout_ms, ignore_rdma, force, to, discard, wake, trace }
+    }
+}
+
+#[derive(Args)]
+pub struct Tracing {
+    /// Write a timeline of the phases and the streams, which Perfetto opens
+    #[arg(long, value_name = "FILE", value_parser = path())]
+    pub trace: Option<PathBuf>,
+}
+
+pub fn milliseconds(time: Option<Duration>) -> Option<u64> {
+    time.map(|time| time.as_millis() as u64)
 }
 
 #[derive(Args)]
@@ -199,12 +245,6 @@ pub struct Room {
     pub wait: Option<Duration>,
 }
 
-#[derive(Clone)]
-pub enum Source {
-    Folder(PathBuf),
-    Url(String),
-}
-
 #[derive(Subcommand)]
 pub enum Image {
     /// Show what they hold
@@ -229,59 +269,4 @@ pub struct Targets {
     /// Take in all of their descendants
     #[arg(long)]
     pub tree: bool,
-}
-
-/// Old and new GPUs.
-#[derive(Clone)]
-pub struct DeviceMap(pub Vec<[String; 2]>);
-
-fn device_map(text: &str) -> Result<DeviceMap, String> {
-    units::pairs(text).map(DeviceMap).map_err(|expected| format!("expected {expected}"))
-}
-
-fn path() -> impl TypedValueParser<Value = PathBuf> {
-    OsStringValueParser::new().try_map(absolute)
-}
-
-/// The path goes to other processes, as text. A shell leaves `~` alone in `--to=~/images`.
-fn absolute(text: OsString) -> Result<PathBuf, &'static str> {
-    let text = text.to_str().ok_or("expected a path in UTF-8")?.trim_end_matches('\r');
-    if text.contains("://") {
-        return Err("expected a local path; `gpuckpt push` copies a snapshot to S3");
-    }
-    let in_home = text.strip_prefix("~/").zip(std::env::home_dir());
-    let path = in_home.map_or(text.into(), |(rest, home)| home.join(rest));
-    std::path::absolute(path).map(|path| path.components().collect()).or(Err("expected a path"))
-}
-
-fn url(text: &str) -> Result<String, &'static str> {
-    let url = Some(units::unquote(text)).filter(|url| gpuckpt_objects::is_url(url));
-    url.map(String::from).ok_or("expected s3://BUCKET/PREFIX")
-}
-
-fn source(text: OsString) -> Result<Source, &'static str> {
-    match text.to_str().filter(|text| text.contains("://")) {
-        Some(text) => url(text).map(Source::Url),
-        None => absolute(text).map(Source::Folder),
-    }
-}
-
-fn pid(text: &str) -> Result<u32, &'static str> {
-    let pid = units::clean(text).parse().ok().filter(|pid| (1..=i32::MAX as u32).contains(pid));
-    pid.ok_or("expected a process id; `gpuckpt list` shows them")
-}
-
-#[derive(Clone)]
-pub struct Pids(pub Vec<u32>);
-
-fn pids(text: &str) -> Result<Pids, &'static str> {
-    units::unquote(text).split(',').map(pid).collect::<Result<_, _>>().map(Pids)
-}
-
-fn size(text: &str) -> Result<u64, String> {
-    units::size(text).map_err(|expected| format!("expected {expected}"))
-}
-
-fn timeout(text: &str) -> Result<Duration, String> {
-    units::duration(text).map_err(|expected| format!("expected {expected}"))
 }

@@ -74,8 +74,7 @@ fn stage(path: &Path, files: Vec<PathBuf>) -> Result<Status, String> {
 }
 
 fn describe(status: &Status) -> String {
-    let staged = status.images.iter().filter(|image| image.file.is_some()).map(|image| image.bytes);
-    let (staged, budget) = (HumanBytes(staged.sum()), HumanBytes(status.budget_bytes));
+    let [staged, budget] = [status.staged_bytes(), status.budget_bytes].map(HumanBytes);
     let mut rows = vec![("pid", status.pid.to_string())];
     rows.extend(
         status.gpus.iter().map(|gpu| ("GPU", format!("{} of {}", HumanBytes(gpu.bytes), gpu.uuid))),

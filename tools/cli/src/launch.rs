@@ -1,22 +1,22 @@
 //! `gpuckpt run`: becomes the program, with the library preloaded.
 
+use crate::installation;
 use gpuckpt_control::{NO_DRIVER, units};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
 use std::{
     env,
     ffi::{OsStr, OsString},
     os::unix::process::CommandExt,
-    path::{Path, PathBuf},
+    path::Path,
     process::Command,
 };
-
-const SHIM: &str = "libgpuckpt.so";
 
 /// Returns only if the program could not be started, with the reason.
 pub fn exec(words: &[OsString], no_io_uring: bool) -> String {
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]);
-    if let Err(reason) = find_library().and_then(|library| preload(&mut command, &library)) {
+    if let Err(reason) = installation::library().and_then(|library| preload(&mut command, &library))
+    {
         return reason;
     }
     // Setting these puts the handlers in from the start, so that an early signal kills nothing.
@@ -56,25 +56,13 @@ pub fn has_driver() -> bool {
     unsafe { libloading::Library::new("libcuda.so.1") }.map(std::mem::forget).is_ok()
 }
 
-fn find_library() -> Result<PathBuf, String> {
-    if let Some(path) = env::var_os("GPUCKPT_LIB").filter(|path| !path.is_empty()) {
-        let tidied = path.to_str().map(|path| units::unquote(path).into());
-        let found = [Some(path.clone()), tidied]
-            .into_iter()
-            .flatten()
-            .find_map(|path| existing(path.into()));
-        return found
-            .ok_or(format!("GPUCKPT_LIB={path:?} is not a file; set it to the path of {SHIM}"));
-    }
-    let executable = env::current_exe().unwrap_or_default();
-    let folder = executable.parent().unwrap_or(Path::new("/"));
-    existing(folder.join(SHIM)).or_else(|| existing(folder.join("../lib").join(SHIM))).ok_or(
-        format!("{SHIM} is neither in {folder:?} nor in ../lib; set GPUCKPT_LIB to its path"),
-    )
-}
-
-fn existing(path: PathBuf) -> Option<PathBuf> {
-    path.canonicalize().ok().filter(|path| path.is_file())
+/// The value for `LD_PRELOAD`.
+pub fn library_path() -> Result<String, String> {
+    let library = installation::library()?;
+    let text = library.to_str().filter(|text| !text.contains([' ', ':', ';']));
+    text.map(String::from).ok_or(format!(
+        "LD_PRELOAD cannot take {library:?}; install to a path without spaces or colons, or use `gpuckpt run`"
+    ))
 }
 
 /// The library goes last, so that other interposers wrap it.

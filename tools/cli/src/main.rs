@@ -2,27 +2,49 @@
 
 mod arguments;
 mod changes;
+mod demo;
+mod demo_program;
+mod doctor;
 mod images;
+mod installation;
 mod keeper;
 mod launch;
+mod metrics;
 mod nvml;
 mod progress;
 mod render;
 mod snapshots;
+mod trace;
+mod values;
 
-use arguments::{Arguments, Command, Image, Targets};
+use arguments::{Arguments, Command, Image, Targets, milliseconds};
 use changes::change;
-use clap::Parser;
-use gpuckpt_control::{Absence, Client, ClientError, Failure, NO_DRIVER, Request, Status, units};
+use clap::{CommandFactory, Parser};
+use gpuckpt_control::{
+    Absence, Client, ClientError, Failure, NO_DRIVER, Request, Resume, Status, Target, units,
+};
 use gpuckpt_group::Choice;
 use gpuckpt_snapshot::Tender;
 use serde_json::{Value, json};
-use std::{io::Write, process::ExitCode, time::Duration};
+use std::{io::Write, process::ExitCode};
 
 /// A result, in both forms.
 struct Output {
     text: String,
     json: Value,
+}
+
+impl From<String> for Output {
+    fn from(text: String) -> Self {
+        Self { json: json!(text), text }
+    }
+}
+
+/// What the command does once it has printed its result.
+enum Ending {
+    Exit(u8),
+    /// It stays with a child, and exits as that does.
+    Tend(Tender),
 }
 
 fn main() -> ExitCode {
@@ -33,40 +55,41 @@ fn main() -> ExitCode {
     let Arguments { json, command } = Arguments::parse();
     // A reader that has gone away, such as `head`, is no failure.
     let print = |text: &dyn std::fmt::Display| drop(writeln!(std::io::stdout(), "{text}"));
-    let mut attached = None;
-    match execute(command, &mut attached) {
+    let mut ending = Ending::Exit(0);
+    match execute(command, &mut ending) {
         Ok(output) => {
             print(if json { &output.json } else { &output.text });
-            attached.map_or(0, Tender::tend).into()
+            match ending {
+                Ending::Exit(code) => code.into(),
+                Ending::Tend(tender) => tender.tend().into(),
+            }
         }
         Err(failure) => {
             eprintln!("gpuckpt: {}", units::plain(&failure.to_string()));
             if json {
                 print(&json!({ "error": failure }));
             }
-            ExitCode::from(if failure.harmed { 3 } else { 1 })
+            failure.exit_code().into()
         }
     }
 }
 
-/// `attached` gets a child that the command is to stay with.
-fn execute(command: Command, attached: &mut Option<Tender>) -> Result<Output, Failure> {
+fn execute(command: Command, ending: &mut Ending) -> Result<Output, Failure> {
+    let text = |text: anyhow::Result<String>| {
+        text.map(Output::from).map_err(|error| Failure::refusal(error.to_string()))
+    };
     match command {
         Command::Run { command, no_io_uring } => {
             Err(Failure::refusal(launch::exec(&command, no_io_uring)))
         }
-        Command::Suspend { targets, to, keep_context, timeout, ignore_rdma, force } => {
-            let timeout_ms = milliseconds(timeout);
-            change(
-                &targets,
-                &Request::Suspend { keep_context, timeout_ms, ignore_rdma, force, to },
-                None,
-            )
+        Command::Suspend { targets, leaving } => {
+            change(&targets, &Request::Suspend(leaving.request()), None, &leaving.tracing)
         }
-        Command::Resume { targets, from, room, device_map, timeout, force } => {
+        Command::Resume { targets, from, room, device_map, timeout, force, tracing } => {
             let device_map = device_map.into_iter().flat_map(|pairs| pairs.0).collect();
-            let timeout_ms = milliseconds(timeout);
-            change(&targets, &Request::Resume { timeout_ms, force, device_map, from }, room.wait)
+            let (timeout_ms, trace) = (milliseconds(timeout), tracing.trace.is_some());
+            let request = Request::Resume(Resume { timeout_ms, force, device_map, from, trace });
+            change(&targets, &request, room.wait, &tracing)
         }
         Command::Swap(arguments) => changes::swap(arguments),
         Command::Keeper(arguments) => keeper::execute(arguments),
@@ -88,18 +111,44 @@ fn execute(command: Command, attached: &mut Option<Tender>) -> Result<Output, Fa
         Command::Restore(arguments) => {
             let attach = arguments.attach;
             let (output, parent) = snapshots::restore(arguments)?;
-            *attached = attach.then(|| Tender::new(parent));
+            if attach {
+                *ending = Ending::Tend(Tender::new(parent));
+            }
             Ok(output)
         }
         Command::Push { folder, url } => snapshots::push(folder, &url),
         Command::Image(Image::Info { path }) => images::describe(&path, false),
         Command::Image(Image::Verify { path }) => images::describe(&path, true),
+        Command::Metrics => {
+            let keeper = keeper::own_place().and_then(|place| place.status()).ok();
+            text(
+                metrics::render(&all_processes()?, keeper)
+                    .map(|text| text.trim_end().into())
+                    .map_err(Into::into),
+            )
+        }
+        Command::Doctor => {
+            let (output, has_problem) = doctor::examine();
+            *ending = Ending::Exit(has_problem.into());
+            Ok(output)
+        }
+        Command::Demo => text(demo::run()),
+        Command::DemoProgram { mebibytes } => text(demo_program::run(mebibytes)),
+        Command::LibPath => launch::library_path().map(Output::from).map_err(Failure::refusal),
+        Command::Completions { shell } => Ok(completions(shell).into()),
         Command::Parent => std::process::exit(gpuckpt_snapshot::be_parent().into()),
     }
 }
 
-fn milliseconds(time: Option<Duration>) -> Option<u64> {
-    time.map(|time| time.as_millis() as u64)
+fn completions(shell: clap_complete::Shell) -> String {
+    // The generator would offer the hidden commands too.
+    let all = Arguments::command();
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let command = clap::Command::new("gpuckpt").version(env!("CARGO_PKG_VERSION"));
+    let mut command = command.args(all.get_arguments()).subcommands(shown);
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command, "gpuckpt", &mut script);
+    String::from_utf8_lossy(&script).into()
 }
 
 fn choose(targets: &Targets) -> Result<Vec<Status>, Failure> {
@@ -112,17 +161,27 @@ fn one_or_all(targets: &Targets, statuses: &[Status]) -> Value {
     if targets.tree || targets.pids.len() > 1 { json!(statuses) } else { json!(statuses.first()) }
 }
 
-fn list() -> Result<Output, Failure> {
+/// Those that can be suspended.
+fn all_processes() -> Result<Vec<Status>, Failure> {
     let targets = gpuckpt_control::preloaded_processes()
         .map_err(|error| Failure::refusal(format!("cannot read /proc: {error}")))?;
-    let mut rows = Vec::new();
+    let mut statuses = Vec::new();
     for target in targets {
         match Client::new(target.0).status() {
-            Ok(status) => rows.push((status, target.command_line())),
+            Ok(status) => statuses.push(status),
             Err(ClientError::Absent(Absence::NoCuda | Absence::NoProcess | Absence::Disabled)) => {}
             Err(error) => eprintln!("gpuckpt: process {}: {error}", target.0),
         }
     }
+    Ok(statuses)
+}
+
+fn list() -> Result<Output, Failure> {
+    let with_command = |status: Status| {
+        let command = Target(status.pid).command_line();
+        (status, command)
+    };
+    let rows = Vec::from_iter(all_processes()?.into_iter().map(with_command));
     let entry = |(status, command): &(_, String)| {
         let mut entry = json!(status);
         entry["command"] = json!(command);

@@ -25,6 +25,10 @@ pub fn survey(uuids: &[String]) -> Result<Vec<Gpu>, String> {
     gpus.map_err(explain)
 }
 
+pub fn driver_version() -> Result<String, String> {
+    open().and_then(|nvml| nvml.sys_driver_version()).map_err(explain)
+}
+
 /// This machine's driver and GPUs.
 pub fn machine() -> Result<Machine, Failure> {
     // While one handle is open, the next costs nothing.

@@ -34,6 +34,10 @@ pub fn status(status: &Status) -> String {
         ("keeper", keeper(&status.keeper)),
         ("cycles", status.cycles.to_string()),
     ];
+    rows.extend(
+        (status.discardable_bytes > 0)
+            .then(|| ("discardable", HumanBytes(status.discardable_bytes).to_string())),
+    );
     rows.extend(status.image_files.iter().map(|file| ("image file", plain(file))));
     for (label, last) in
         [("last suspend", &status.last_suspend), ("last resume", &status.last_resume)]
@@ -107,6 +111,7 @@ pub fn list(rows: &[(Status, String)]) -> String {
 fn state(status: &Status) -> String {
     match &status.phase {
         Some(phase) => format!("{} ({phase})", status.state),
+        None if status.wakes => format!("{} (wakes)", status.state),
         None if status.context_kept => format!("{} (context kept)", status.state),
         None => status.state.to_string(),
     }
@@ -136,7 +141,11 @@ fn moved(timing: &Timing) -> String {
 fn traffic(timing: &Timing) -> String {
     let [raw, skipped, sent] =
         [timing.bytes, timing.skipped_bytes, timing.sent_bytes].map(HumanBytes);
-    let extras = [(timing.keeper_bytes, "by the keeper"), (timing.verified_bytes, "verified")];
+    let extras = [
+        (timing.discarded_bytes, "discarded"),
+        (timing.keeper_bytes, "by the keeper"),
+        (timing.verified_bytes, "verified"),
+    ];
     let extras = extras.iter().filter(|(bytes, _)| *bytes > 0);
     let extras =
         String::from_iter(extras.map(|&(bytes, what)| format!(", {} {what}", HumanBytes(bytes))));

@@ -1,12 +1,9 @@
 //! `gpuckpt snapshot`, `restore` and `push`.
 
 use crate::{
-    Output,
-    arguments::{RestoreArguments, Source},
-    changes::carry_out,
-    nvml, progress,
+    Output, arguments::RestoreArguments, changes::carry_out, nvml, progress, values::Source,
 };
-use gpuckpt_control::{Failure, Request, State, Target, units::plain};
+use gpuckpt_control::{Failure, Request, Status, Target, units::plain};
 use gpuckpt_group::Choice;
 use gpuckpt_snapshot::{Folder, Restore, Take};
 use indicatif::HumanBytes;
@@ -33,7 +30,7 @@ pub fn take(pid: u32, folder: PathBuf, leave_running: bool) -> Result<Output, Fa
     };
     let manifest = gpuckpt_snapshot::take(&job)?;
     let (folder, seconds) = (job.folder.0.display().to_string(), start.elapsed().as_secs_f64());
-    let outcome = match job.members.iter().any(|member| member.state == State::Suspended) {
+    let outcome = match job.members.iter().any(Status::awaits_a_resume) {
         _ if !leave_running => "it has ended",
         true => "it is still suspended, and needs that folder to resume",
         false => "it runs on",

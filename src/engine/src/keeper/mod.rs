@@ -82,6 +82,8 @@ pub trait Keeper: Sync {
     fn hold(&self, order: &Order, image: &SharedBuffer, index: &Index) -> Result<(), String>;
     /// Notes beside an image file what a resume will order, and what the driver's restore needs.
     fn book(&self, order: &Order, file: &Path, restore_bytes: u64) -> Result<(), String>;
+    /// A GPU's free memory, if it has a context there. NVML takes 20 ms to say the same.
+    fn free_bytes(&self, gpu: &str) -> Result<Option<u64>, String>;
     /// Takes over an upload of these blocks that has begun ahead of the process, on whichever GPU.
     fn claim(&self, order: &Order) -> Result<Box<dyn Delivery>, String>;
     /// Starts an upload.

@@ -179,7 +179,7 @@ impl Memory {
 
     /// Releases an allocation that is out of the table and not in use.
     pub(super) fn discard(&self, allocation: Allocation) -> CuResult {
-        self.uploads.forget(allocation.span);
+        self.forget(allocation.span);
         let kept = self.keep_for_borrowers(&allocation);
         Ok(unmap_for_good(self.driver, allocation.span).and(kept)?)
     }
@@ -213,6 +213,7 @@ impl Memory {
         left: LeftToDriver,
         owner: Option<Context>,
     ) {
+        self.marks.forget(Span { address, len: left.size });
         self.allocations.write().drivers.insert(address, (left, owner));
     }
 
@@ -221,7 +222,7 @@ impl Memory {
         let Some((left, owner)) = self.allocations.write().drivers.remove(&address) else {
             return free();
         };
-        self.uploads.forget(Span { address, len: left.size });
+        self.forget(Span { address, len: left.size });
         free().inspect_err(|_| self.note_drivers(address, left, owner))
     }
 
@@ -279,7 +280,7 @@ impl Memory {
             sync_memops: false,
             sharing,
         };
-        self.uploads.forget(span);
+        self.forget(span);
         self.allocations.write().ours.insert(span.address, allocation);
         span.address
     }

@@ -44,7 +44,7 @@ pub(super) struct Arena {
     /// The most bytes in use, and the most reserved.
     pub peaks: [u64; 2],
     driver: &'static Driver,
-    device: Device,
+    pub device: Device,
     access: Vec<Access>,
     used: u64,
     /// The starts of the mapped chunks.

@@ -101,7 +101,7 @@ impl Memory {
         self.check_not_served(span)?;
         let mut handles = self.handles.lock();
         map(handles.real(handle)?)?;
-        self.uploads.forget(span);
+        self.forget(span);
         if let Some(entry) = handles.entries.get_mut(&handle) {
             entry.mappings += 1;
             handles.mappings.insert(span.address, Mapping { span, offset, handle });
@@ -116,7 +116,7 @@ impl Memory {
         unmap()?;
         let mut unused = Vec::new();
         for mapping in handles.overlapping(span).copied().collect::<Vec<_>>() {
-            self.uploads.forget(mapping.span);
+            self.forget(mapping.span);
             handles.mappings.remove(&mapping.span.address);
             handles.access.values_mut().for_each(|ranges| ranges.remove(mapping.span.range()));
             handles.entries.entry(mapping.handle).and_modify(|entry| entry.mappings -= 1);
@@ -135,6 +135,9 @@ impl Memory {
         self.check_not_served(span)?;
         let mut handles = self.handles.lock();
         for Access { location, flags } in set()?.into_iter().filter(|_| span.len > 0) {
+            if flags != Access::READ_WRITE {
+                self.marks.forget(span);
+            }
             let ranges = handles.access.entry(location).or_default();
             if flags == 0 {
                 ranges.remove(span.range())

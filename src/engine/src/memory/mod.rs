@@ -13,6 +13,7 @@ mod inventory;
 mod ipc;
 mod lending;
 mod loans;
+mod marks;
 mod peers;
 mod pointers;
 mod pools;
@@ -26,7 +27,7 @@ pub use loans::{Export, Neighbours, NewDescriptor, Shareable};
 pub use pointers::{Pointer, PointerValue};
 
 use crate::block::Block;
-use gpuckpt_cuda::{Code, Context, Driver, Event};
+use gpuckpt_cuda::{Code, Context, Device, Driver, Event, Span};
 use parking_lot::{Mutex, RwLock};
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -49,6 +50,8 @@ pub struct Memory {
     handles: Mutex<handle_table::Handles>,
     pools: pools::Pools,
     uploads: uploads::Uploads,
+    /// No other lock is taken while it is held.
+    marks: marks::Marks,
     graphics_resources: AtomicUsize,
     imported_events: RwLock<BTreeMap<Event, Context>>,
     /// The ids of the blocks that the keeper has made. No other lock is taken while it is held.
@@ -71,6 +74,7 @@ impl Memory {
             handles: Mutex::default(),
             pools: pools::Pools::default(),
             uploads: uploads::Uploads::default(),
+            marks: marks::Marks::default(),
             graphics_resources: AtomicUsize::new(0),
             imported_events: RwLock::default(),
             foreign: RwLock::default(),
@@ -104,6 +108,22 @@ impl Memory {
         let foreign = self.foreign.read();
         blocks.iter_mut().for_each(|block| block.is_foreign = foreign.contains(&block.id));
         blocks
+    }
+
+    /// The device and the context of each that the application has. It must not be suspended.
+    pub fn contexts(&self) -> Vec<(Context, Device)> {
+        self.contexts.live().unwrap_or_default()
+    }
+
+    /// The processes that this one has left the GPU with.
+    pub fn party(&self) -> Vec<u32> {
+        self.loans.party()
+    }
+
+    /// Drops what is noted about addresses whose memory is freed, or new.
+    fn forget(&self, span: Span) {
+        self.uploads.forget(span);
+        self.marks.forget(span);
     }
 
     /// A number that is neither one of the driver's ids, nor an earlier process's with this pid.

@@ -145,7 +145,7 @@ impl Memory {
     pub(super) fn free_pooled(&self, address: Address, stream: Option<Stream>) -> CuResult {
         let mut pools = self.pools.lock();
         let arena = pools.arena_at(address).ok_or(Code::INVALID_VALUE)?;
-        self.uploads.forget(arena.free(address, stream, self.new_id())?);
+        self.forget(arena.free(address, stream, self.new_id())?);
         self.pools.may_release.store(true, Relaxed);
         if stream.is_none() {
             self.release_above_thresholds(&mut pools);

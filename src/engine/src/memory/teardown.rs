@@ -70,7 +70,10 @@ impl Memory {
             peers.forget(context);
             self.imported_events.write().retain(|_, owner| *owner != context);
             pools.arenas.iter_mut().for_each(|arena| arena.context_ended(context));
-            allocations.drivers.retain(|_, (_, owner)| *owner != Some(context));
+            let ended = allocations.drivers.extract_if(.., |_, (_, owner)| *owner == Some(context));
+            ended.for_each(|(address, (left, _))| {
+                self.forget(gpuckpt_cuda::Span { address, len: left.size })
+            });
             freed.extend(self.deferred.lock().extract_if(.., |a| a.context == context));
             freed.extend(
                 allocations.ours.extract_if(.., |_, a| a.context == context).map(|(_, a)| a),

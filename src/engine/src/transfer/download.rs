@@ -7,6 +7,7 @@ use crate::{
     plan::{self, Chunk},
     store::{ImageFile, new_id},
     surveyor::Surveyor,
+    timeline::{self, Track},
 };
 use gpuckpt_codec::{Finding, MIN_TILE};
 use gpuckpt_cuda::{Lane, SLOTS_PER_LANE, Scratch};
@@ -58,10 +59,13 @@ impl Transfer {
 
     fn forget_survey(&mut self) {
         (self.surveyor, self.decoder) = (None, None);
-        self.index
-            .tiles
-            .iter_mut()
-            .for_each(|tile| *tile = Tile::new(tile.address, Form::Raw, None));
+        let size = self.index.tile_size as u64;
+        for tile in &mut self.index.tiles {
+            let is_zero =
+                self.zeroed.get(&tile.address).is_some_and(|run| tile.address + size <= run.end);
+            *tile =
+                Tile::new(tile.address, if is_zero { Form::Filled(0) } else { Form::Raw }, None);
+        }
     }
 
     /// Gives each tile its form. Returns the device memory in which the lanes encode, if they do.
@@ -76,7 +80,7 @@ impl Transfer {
             let is_worth_coding = finding.coding.bytes() <= size - size / MIN_SAVING;
             tile.digest = Some(finding.digest);
             tile.form = match finding.fill() {
-                Some(word) if config.skip => Form::Filled(word),
+                Some(word) if config.skip || tile.form == Form::Filled(word) => Form::Filled(word),
                 _ if config.compress && is_worth_coding => Form::Coded(finding.coding),
                 _ => Form::Raw,
             };
@@ -106,6 +110,7 @@ impl Transfer {
         }
         let (code, key) = (code.ok_or(Cause::NoKernels)?, buffers.key()?);
         let _span = tracing::debug_span!("survey").entered();
+        let _stretch = timeline::begin(Track::Device(self.device), "survey", 0);
         let surveyor = Surveyor::new(self.driver, self.context, code, &self.index, key)?;
         let findings = self.on_the_gpu(|| Ok(surveyor.survey(&self.index)?))?;
         self.surveyor = Some(surveyor);
@@ -143,6 +148,8 @@ impl Transfer {
                 (0..SLOTS_PER_LANE).map(|_| None).collect();
             loop {
                 if let Some((chunk, part)) = owed.pop_front().flatten() {
+                    let track = Track::Stream(self.device, number);
+                    let _stretch = timeline::begin(track, "chunk", chunk.range.len());
                     let bytes = &lane.slot()?[..chunk.range.len()];
                     match &writer {
                         Some((file, open)) => {

@@ -1,7 +1,12 @@
 //! Shares the chunks of an upload among its streams, each of which decodes what it has sent.
 
 use super::frontier::Frontier;
-use crate::{Cause, plan::Chunk, store::ImageFile};
+use crate::{
+    Cause,
+    plan::Chunk,
+    store::ImageFile,
+    timeline::{self, Track},
+};
 use gpuckpt_codec::{Job, Kernels};
 use gpuckpt_cuda::{Address, CallError, Context, Direct, Driver, Lane, Pins, Stream};
 use gpuckpt_image::{Reader, Stager};
@@ -50,12 +55,14 @@ impl<'a> Feed<'a> {
         driver: &Driver,
         context: Context,
         pins: &mut Pins,
+        track: Track,
     ) -> Result<&'a [Chunk<'a>], Cause> {
         let (mut direct, mut coded) = (Direct::new(driver, self.image, usize::MAX)?, Vec::new());
         let unpinnable = 'spans: loop {
             let Some(span) = self.take(SPAN) else { break &[][..] };
             let turn = self.pinning.write();
             let bytes = &self.image[span[0].range.start..span[span.len() - 1].range.end];
+            let _stretch = timeline::begin(track, "pin and send", bytes.len());
             let pinned = pins.pin(driver, context, bytes);
             RwLockWriteGuard::unlock_fair(turn);
             if let Err(error) = pinned {
@@ -99,10 +106,16 @@ impl<'a> Feed<'a> {
     }
 
     /// Sends `first`, then further chunks, through the slots of a lane.
-    pub fn through(&self, lane: &mut Lane, first: &'a [Chunk<'a>]) -> Result<(), Cause> {
+    pub fn through(
+        &self,
+        lane: &mut Lane,
+        first: &'a [Chunk<'a>],
+        track: Track,
+    ) -> Result<(), Cause> {
         let (mut stager, mut coded) = (Stager::default(), Vec::new());
         let mut turn = self.pinning.read();
         for chunk in first.iter().chain(std::iter::from_fn(|| self.take(1)).flatten()) {
+            let _stretch = timeline::begin(track, "chunk", chunk.range.len());
             let slot = &mut lane.slot()?[..chunk.range.len()];
             let is_mapped = RwLockReadGuard::unlocked(&mut turn, || {
                 match &self.file {

@@ -15,21 +15,24 @@ use crate::{
     workers::side_by_side,
 };
 use gpuckpt_codec::{Compiled, Kernels};
-use gpuckpt_cuda::{Context, Device, Driver, Lane, Ring, Span, Stream, insist};
+use gpuckpt_cuda::{Address, Context, Device, Driver, Lane, Ring, Span, Stream, insist};
 use gpuckpt_image::Index;
+use rangemap::RangeSet;
 
 /// One device's copy, out and back in.
 pub(crate) struct Transfer {
     pub driver: &'static Driver,
     /// One in which the memory is visible.
     pub context: Context,
-    device: Device,
+    pub device: Device,
     config: Config,
     /// The most that it may use.
     max_streams: usize,
     /// `None` if this GPU cannot run the kernels.
     code: Option<Compiled>,
     index: Index,
+    /// What is known to hold zeros, without a survey.
+    zeroed: RangeSet<Address>,
     /// That of an image in host memory.
     id: ImageId,
     /// `None` if the image is in host memory.
@@ -59,11 +62,16 @@ impl Transfer {
             max_streams,
             code,
             index,
+            zeroed: RangeSet::new(),
             id: ImageId::default(),
             file: None,
             surveyor: None,
             decoder: None,
         }
+    }
+
+    pub fn knowing(self, zeroed: RangeSet<Address>) -> Self {
+        Self { zeroed, ..self }
     }
 
     pub fn index(&self) -> &Index {

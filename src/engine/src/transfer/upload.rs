@@ -1,7 +1,12 @@
 //! The way back: map, send the image, and expand it on the device.
 
 use super::{Transfer, feed::Feed, frontier::Frontier};
-use crate::{Cause, Traffic, buffers::Buffers, placement, plan};
+use crate::{
+    Cause, Traffic,
+    buffers::Buffers,
+    placement, plan,
+    timeline::{self, Track},
+};
 use gpuckpt_cuda::{Address, CallError, Driver, Lane, Span, Stream, across_mappings};
 use gpuckpt_image::Index;
 use parking_lot::Mutex;
@@ -26,6 +31,7 @@ impl Transfer {
         let chunks = plan::chunks(&index, self.config.chunk_size, |_| true);
         let traffic = plan::traffic(&index, |_| true, self.max_streams.min(chunks.len()));
         let map_and_fill = || {
+            let _stretch = timeline::begin(Track::Device(self.device), "map", 0);
             frontier.follow(&map)?;
             driver.in_context(self.context, || fill(driver, &index))?;
             copied.fetch_add(traffic.filled, Relaxed);
@@ -41,10 +47,10 @@ impl Transfer {
         let kernels = self.surveyor.as_ref().map(|all| &all.kernels).or(self.decoder.as_ref());
         let feed = Feed::new(&chunks, image, reader, kernels, &frontier, copied);
         let pins = Mutex::new(is_direct.then_some(pins));
-        let copy = |_, lane: &mut Lane| {
-            let pins = pins.lock().take();
-            let unpinnable = pins.map(|pins| feed.directly(driver, self.context, pins));
-            feed.through(lane, unpinnable.transpose()?.unwrap_or_default())
+        let copy = |number, lane: &mut Lane| {
+            let (pins, track) = (pins.lock().take(), Track::Stream(self.device, number));
+            let unpinnable = pins.map(|pins| feed.directly(driver, self.context, pins, track));
+            feed.through(lane, unpinnable.transpose()?.unwrap_or_default(), track)
         };
         self.on_the_gpu(|| {
             self.run(ring, *node, traffic.streams, map_and_fill, copy)?;
@@ -56,6 +62,7 @@ impl Transfer {
     /// Ends the way back, once every range is filled. Returns how much it has verified.
     pub fn finish(&self, buffers: &mut Buffers) -> Result<u64, Cause> {
         if let Some(surveyor) = &self.surveyor {
+            let _stretch = timeline::begin(Track::Device(self.device), "verify", 0);
             self.on_the_gpu(|| surveyor.verify(&self.index))?;
         }
         if self.file.is_none() {

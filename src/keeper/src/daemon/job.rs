@@ -19,7 +19,7 @@ const TICK: Duration = Duration::from_millis(100);
 const POLL: Duration = Duration::from_micros(200);
 /// The driver makes no memory during parts of a restore. So the process starts that only once one
 /// block in this many is made, which keeps the link busy meanwhile.
-const HEAD_START: usize = 4;
+const HEAD_START: usize = 8;
 
 /// Dropping it stops the copies, and lets go of the memory.
 pub(super) struct Job {

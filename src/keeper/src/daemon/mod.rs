@@ -117,6 +117,10 @@ impl Daemon {
                 self.held.pin(&source);
                 return Ok(());
             }
+            Request::Free(gpu) => {
+                let free = self.gpus.find(&gpu).ok().and_then(|station| station.free_bytes().ok());
+                return line.send(&Reply::Free(free), &[]);
+            }
             Request::Order(order) => return self.start(order)?.deliver(line),
             Request::Claim(order) => return self.claim(&order)?.deliver(line),
             Request::Prepare { order, leave_bytes } => {

@@ -1,10 +1,10 @@
 //! The driver's checkpoint API, on the fast path where the target is preloaded.
 
 use super::{Call, Ptr};
-use crate::{commands, runtime};
+use crate::{commands, runtime, wake::Alarm};
 use gpuckpt_control::{Client, ClientError, Request, Status};
 use gpuckpt_cuda::{CheckpointArgs, Code, CuResult, GpuPair, ProcessState, RestoreArgs};
-use std::num::NonZeroU32;
+use std::{num::NonZeroU32, time::Duration};
 
 hooks! {
     fn get_state["cuCheckpointProcessGetState"](call; pid: i32, state: Ptr<ProcessState>) {
@@ -57,7 +57,8 @@ fn ask(pid: i32, request: Request) -> Option<Result<Status, Code>> {
     let answer = if pid == std::process::id() {
         match (runtime::get()?, request) {
             (runtime, Request::Status) => Ok(runtime.status()),
-            (_, command) => commands::for_application(command).map_err(ClientError::from),
+            (_, command) => commands::for_application(&command, pid, Alarm::None, Duration::ZERO)
+                .map_err(ClientError::from),
         }
     } else {
         Client::new(pid).command(&request)

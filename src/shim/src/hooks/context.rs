@@ -1,6 +1,7 @@
 //! The lives of contexts and of stream captures.
 
 use super::{Call, Ptr};
+use crate::wake::Waiter;
 use gpuckpt_cuda::{Context, CuResult, Device, Stream};
 
 hooks! {
@@ -23,10 +24,12 @@ hooks! {
     }
 
     fn destroy["cuCtxDestroy", "cuCtxDestroy_v2"](call; context: Context) {
+        let _waiter = Waiter::new();
         call.with_memory(|memory| memory.destroy_context(context, || call.real()))
     }
 
     fn detach["cuCtxDetach"](call; context: Context) {
+        let _waiter = Waiter::new();
         call.with_memory(|memory| memory.detach_context(context, || call.real()))
     }
 
@@ -34,6 +37,7 @@ hooks! {
         "cuDevicePrimaryCtxRelease", "cuDevicePrimaryCtxRelease_v2",
         "cuDevicePrimaryCtxReset", "cuDevicePrimaryCtxReset_v2"
     ](call; device: Device) {
+        let _waiter = Waiter::new();
         call.with_memory(|memory| memory.release_primary(device, || call.real()))
     }
 
@@ -42,6 +46,7 @@ hooks! {
         "cuStreamBeginCapture", "cuStreamBeginCapture_v2", "cuStreamBeginCaptureToCig",
         "cuStreamBeginCaptureToGraph", "cuStreamBeginRecaptureToGraph"
     ](call; stream: Stream, a: usize, b: usize, c: usize, d: usize, e: usize) {
+        let _waiter = Waiter::new();
         call.with_memory(|memory| memory.begin_capture(call.stream(stream), || call.real()))
     }
 

@@ -37,7 +37,7 @@ mod pointers;
 mod pools;
 mod start;
 
-use crate::{contained, per_thread, runtime, trampoline::Slot};
+use crate::{contained, per_thread, ptr::Ptr, runtime, trampoline::Slot};
 use gpuckpt_cuda::{Address, Code, CuResult, Stream};
 use gpuckpt_engine::Memory;
 
@@ -156,49 +156,6 @@ impl<F: Fn() -> CuResult, R> Call<F, R> {
             Stream::NULL => Stream::LEGACY,
             stream => stream,
         }
-    }
-}
-
-/// A pointer argument. Only C callers make one, and the driver's API has them pass null or a
-/// pointer that is valid for the call.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-struct Ptr<T>(*mut T);
-
-impl<T: Copy> Ptr<T> {
-    fn is_null(self) -> bool {
-        self.0.is_null()
-    }
-
-    /// Reads an input, or an output that the driver has written.
-    fn get(self) -> Result<T, Code> {
-        self.nth(0)
-    }
-
-    /// Reads from an array that the call says is longer than `index`.
-    fn nth(self, index: usize) -> Result<T, Code> {
-        // SAFETY: see the type.
-        (!self.is_null())
-            .then(|| unsafe { self.0.add(index).read_unaligned() })
-            .ok_or(Code::INVALID_VALUE)
-    }
-
-    /// Reads an array that the call says has `count` elements.
-    fn all(self, count: usize) -> Result<Vec<T>, Code> {
-        (0..count).map(|index| self.nth(index)).collect()
-    }
-
-    /// For an argument whose type another argument gives.
-    fn cast<U>(self) -> Ptr<U> {
-        Ptr(self.0.cast())
-    }
-
-    /// Writes an output.
-    fn set(self, value: T) -> CuResult {
-        // SAFETY: see the type.
-        (!self.is_null())
-            .then(|| unsafe { self.0.write_unaligned(value) })
-            .ok_or(Code::INVALID_VALUE)
     }
 }
 

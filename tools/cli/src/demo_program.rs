@@ -12,7 +12,7 @@ fn contents(block: usize) -> Vec<u8> {
 }
 
 /// Fills device memory, waits for its input to end, and compares every byte.
-pub fn run(mebibytes: usize) -> Result<()> {
+pub fn run(mebibytes: usize) -> Result<String> {
     let driver = Driver::load()?;
     driver.cuInit(0)?;
     driver.cuCtxSetCurrent(driver.retain_primary(Device(0))?)?;
@@ -29,6 +29,5 @@ pub fn run(mebibytes: usize) -> Result<()> {
         driver.read(&mut found, address)?;
         ensure!(found == contents(block), "the memory at {address:#x} has changed");
     }
-    println!("The program read back all {mebibytes} MiB, and every byte is right.");
-    Ok(())
+    Ok(format!("The program read back all {mebibytes} MiB, and every byte is right."))
 }

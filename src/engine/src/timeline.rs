@@ -1,0 +1,104 @@
+//! When each phase and each chunk of the latest command ran, if that asked for it.
+
+use gpuckpt_cuda::Device;
+use parking_lot::Mutex;
+use rustix::time::{ClockId, clock_gettime};
+use std::{
+    fmt,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+
+/// Enough for 800 GiB in chunks of the usual size.
+const MAX_STRETCHES: usize = 200_000;
+
+static IS_ON: AtomicBool = AtomicBool::new(false);
+static STRETCHES: Mutex<Vec<Stretch>> = Mutex::new(Vec::new());
+
+/// A row of the timeline. Its stretches follow one another.
+#[derive(Clone, Copy, Debug)]
+pub enum Track {
+    /// The steps of the command.
+    Phases,
+    /// The work on a device that is no copy.
+    Device(Device),
+    /// One of a device's copy streams.
+    Stream(Device, usize),
+    /// What the keeper does for a device.
+    Keeper(Device),
+}
+
+impl fmt::Display for Track {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Phases => write!(f, "phases"),
+            Self::Device(device) => write!(f, "GPU {}", device.0),
+            Self::Stream(device, number) => write!(f, "GPU {} stream {number:02}", device.0),
+            Self::Keeper(device) => write!(f, "GPU {} keeper", device.0),
+        }
+    }
+}
+
+/// One piece of work.
+#[derive(Clone, Copy, Debug)]
+pub struct Stretch {
+    /// Where it is shown.
+    pub track: Track,
+    /// What it is.
+    pub name: &'static str,
+    /// On the machine's monotonic clock, which processes share.
+    pub start: Duration,
+    /// Likewise.
+    pub end: Duration,
+    /// What crossed the link.
+    pub bytes: u64,
+}
+
+/// A stretch that ends when this is dropped.
+pub(crate) struct Running(Option<Stretch>);
+
+/// Hands over those of the latest command that asked for them.
+pub fn take() -> Vec<Stretch> {
+    std::mem::take(&mut STRETCHES.lock())
+}
+
+/// Says whether to record this command's, in place of an earlier one's.
+pub(crate) fn restart(is_on: bool) {
+    if is_on {
+        take();
+    }
+    IS_ON.store(is_on, Relaxed);
+}
+
+pub(crate) fn begin(track: Track, name: &'static str, bytes: usize) -> Running {
+    let start = IS_ON.load(Relaxed).then(now);
+    Running(start.map(|start| Stretch { track, name, start, end: start, bytes: bytes as u64 }))
+}
+
+impl Running {
+    /// Ends it `length` after its start, for work that another process has timed.
+    pub fn end_after(mut self, length: Duration, bytes: u64) {
+        if let Some(stretch) = self.0.take() {
+            record(Stretch { end: now().min(stretch.start + length), bytes, ..stretch });
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some(stretch) = self.0 {
+            record(Stretch { end: now(), ..stretch });
+        }
+    }
+}
+
+fn record(stretch: Stretch) {
+    let mut all = STRETCHES.lock();
+    if all.len() < MAX_STRETCHES || matches!(stretch.track, Track::Phases) {
+        all.push(stretch);
+    }
+}
+
+fn now() -> Duration {
+    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
+}

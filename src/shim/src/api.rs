@@ -1,0 +1,158 @@
+//! The functions of `include/gpuckpt.h`.
+
+use crate::{
+    commands, contained,
+    ptr::Ptr,
+    runtime,
+    wake::{self, Alarm, IsInTheWay},
+};
+use gpuckpt_control::{Absence, Client, ClientError, Failure, Request, Resume, Status, Suspend};
+use gpuckpt_cuda::Span;
+use serde_json::{Value, json};
+use std::{
+    ffi::{CStr, CString, c_char, c_int},
+    path::PathBuf,
+    time::Duration,
+};
+
+const KEEP_CONTEXT: u32 = 1;
+const DISCARD: u32 = 2;
+const WAKE: u32 = 4;
+const WAKE_FOR_CALLER: u32 = 8;
+
+/// `struct gpuckpt_options`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Options {
+    flags: u32,
+    timeout_ms: u32,
+    wait_ms: u32,
+    folder: usize,
+    is_in_the_way: Option<IsInTheWay>,
+    reserved: [u64; 4],
+}
+
+impl Options {
+    fn read(options: Ptr<Self>, known_flags: u32) -> Result<Self, Failure> {
+        let options = options.get().unwrap_or_default();
+        let is_known = options.flags & !known_flags == 0 && options.reserved == [0; _];
+        let why = "an option does not apply to this call, or needs a newer libgpuckpt.so";
+        is_known.then_some(options).ok_or_else(|| Failure::with_code(why, Failure::INVALID_VALUE))
+    }
+
+    fn has(self, flag: u32) -> bool {
+        self.flags & flag != 0
+    }
+
+    fn timeout_ms(self) -> Option<u64> {
+        (self.timeout_ms > 0).then_some(self.timeout_ms.into())
+    }
+
+    fn folder(self) -> Result<Option<PathBuf>, Failure> {
+        // SAFETY: the header asks for a C string or null.
+        let text = (self.folder != 0)
+            .then(|| unsafe { CStr::from_ptr(std::ptr::with_exposed_provenance(self.folder)) });
+        let absolute =
+            |text: &CStr| text.to_str().ok().and_then(|text| std::path::absolute(text).ok());
+        text.map(|text| absolute(text).ok_or(Failure::refusal("the folder is not a path in UTF-8")))
+            .transpose()
+    }
+}
+
+// SAFETY: here and below, the name is gpuckpt's own.
+#[unsafe(no_mangle)]
+extern "C" fn gpuckpt_suspend(pid: c_int, options: Ptr<Options>, reply: Ptr<*mut c_char>) -> c_int {
+    answer(reply, || {
+        let options = Options::read(options, KEEP_CONTEXT | DISCARD | WAKE | WAKE_FOR_CALLER)?;
+        let request = Request::Suspend(Suspend {
+            keep_context: options.has(KEEP_CONTEXT),
+            timeout_ms: options.timeout_ms(),
+            to: options.folder()?,
+            discard: options.has(DISCARD),
+            wake: options.has(WAKE),
+            ..Suspend::default()
+        });
+        let pid = reach(pid)?.pid;
+        let has_a_way = options.is_in_the_way.is_some() || options.has(WAKE_FOR_CALLER);
+        let alarm = if has_a_way && pid == std::process::id() {
+            wake::define_the_way(options.is_in_the_way, options.has(WAKE_FOR_CALLER));
+            Alarm::InTheWay
+        } else {
+            Alarm::None
+        };
+        commands::for_application(&request, pid, alarm, Duration::ZERO).map(|status| json!(status))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gpuckpt_resume(pid: c_int, options: Ptr<Options>, reply: Ptr<*mut c_char>) -> c_int {
+    answer(reply, || {
+        let options = Options::read(options, 0)?;
+        let (timeout_ms, from) = (options.timeout_ms(), options.folder()?);
+        let request = Request::Resume(Resume { timeout_ms, from, ..Resume::default() });
+        let wait = Duration::from_millis(options.wait_ms.into());
+        commands::for_application(&request, reach(pid)?.pid, Alarm::None, wait)
+            .map(|status| json!(status))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gpuckpt_status(pid: c_int, reply: Ptr<*mut c_char>) -> c_int {
+    answer(reply, || reach(pid).map(|status| json!(status)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gpuckpt_mark_discardable(
+    address: u64,
+    len: usize,
+    mark: Ptr<u64>,
+    reply: Ptr<*mut c_char>,
+) -> c_int {
+    answer(reply, || {
+        let memory = own()?.memory;
+        let id = memory.mark(Span { address, len }).ok_or_else(|| {
+            let why = "are not writable GPU memory in one allocation of this process's own";
+            Failure::with_code(
+                format!("the {len} bytes at {address:#x} {why}"),
+                Failure::INVALID_VALUE,
+            )
+        })?;
+        mark.set(id).map_err(|_| {
+            memory.lift_mark(id);
+            Failure::with_code("the mark's address is null", Failure::INVALID_VALUE)
+        })?;
+        Ok(json!({ "mark": id }))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gpuckpt_lift_mark(mark: u64) {
+    contained((), || _ = own().map(|runtime| runtime.memory.lift_mark(mark)));
+}
+
+fn own() -> Result<&'static runtime::Runtime, Failure> {
+    let absence = if crate::settings::get().disable { Absence::Disabled } else { Absence::NoCuda };
+    let runtime = runtime::get().filter(|_| runtime::is_active());
+    runtime.ok_or_else(|| Failure::from(ClientError::from(absence)).of(std::process::id()))
+}
+
+/// The state of process `pid`, where 0 is the calling one.
+fn reach(pid: c_int) -> Result<Status, Failure> {
+    match pid.cast_unsigned() {
+        pid if pid == 0 || pid == std::process::id() => own().map(runtime::Runtime::status),
+        pid => Client::new(pid).status().map_err(|error| Failure::from(error).of(pid)),
+    }
+}
+
+/// Returns the command's exit code, and leaves its JSON in `reply`.
+fn answer(reply: Ptr<*mut c_char>, work: impl FnOnce() -> Result<Value, Failure>) -> c_int {
+    let result = contained(Err(Failure::refusal(commands::PANIC)), work);
+    let code = result.as_ref().map_or_else(Failure::exit_code, |_| 0);
+    if !reply.is_null() {
+        let json = result.unwrap_or_else(|failure| json!({ "error": failure }));
+        let text = CString::new(json.to_string()).unwrap_or_default();
+        // SAFETY: it is a C string, and the caller frees the copy.
+        let _ = reply.set(unsafe { libc::strdup(text.as_ptr()) });
+    }
+    code.into()
+}
