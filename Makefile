@@ -1,22 +1,34 @@
 PYTHON ?= python3
-RELEASE := target/release
+export PREFIX ?= /usr/local
 VENV := .venv/bin
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+OLDEST_GLIBC := 2.28
+# With FOR_GLIBC set, cargo-zigbuild builds for that version and not for this machine's.
+TRIPLE := x86_64-unknown-linux-gnu
+CARGO := cargo $(if $(FOR_GLIBC),zigbuild --target $(TRIPLE).$(FOR_GLIBC),build)
+RELEASE := $(TARGET)/$(if $(FOR_GLIBC),$(TRIPLE)/)release
 
-.PHONY: build demo test lint kernels dist
+.PHONY: build demo install wheel test lint kernels
 
 build:
-	cargo build --release --locked
-	mkdir -p $(RELEASE)/sim
-	ln -sf ../libsimcuda.so $(RELEASE)/sim/libcuda.so.1
-	ln -sf libcuda.so.1 $(RELEASE)/sim/libnvidia-ml.so.1
-	cp tests/sim/nvidia-smi $(RELEASE)/sim/
-	mkdir -p $(RELEASE)/dropin
-	ln -sf ../gpuckpt-cuda-checkpoint $(RELEASE)/dropin/cuda-checkpoint
+	$(CARGO) --release --locked
+	mkdir -p "$(RELEASE)/sim" "$(RELEASE)/dropin"
+	ln -sf ../libsimcuda.so "$(RELEASE)/sim/libcuda.so.1"
+	ln -sf libcuda.so.1 "$(RELEASE)/sim/libnvidia-ml.so.1"
+	cp tests/sim/nvidia-smi "$(RELEASE)/sim/"
+	ln -sf ../gpuckpt-cuda-checkpoint "$(RELEASE)/dropin/cuda-checkpoint"
 
 demo: build
-	$(RELEASE)/gpuckpt-demo "$(CURDIR)/$(RELEASE)/sim"
+	"$(RELEASE)/gpuckpt" demo
 
-test: lint build
+install: build
+	tools/install.sh "$(RELEASE)"
+
+wheel: $(VENV)/pytest
+	rm -f dist/*.whl
+	PATH="$(CURDIR)/$(VENV):$$PATH" FOR_GLIBC=$(OLDEST_GLIBC) hatchling build --target wheel
+
+test: lint build wheel
 	cargo test --locked
 	$(VENV)/pytest
 
@@ -30,12 +42,6 @@ lint: $(VENV)/pytest
 
 kernels: $(VENV)/pytest
 	$(VENV)/python tools/compile_kernels.py
-
-# The binaries that the GPU tests and the benchmark need, for a machine without Rust.
-dist: build
-	mkdir -p dist
-	cp -rL $(RELEASE)/sim $(RELEASE)/dropin dist/
-	cp $(addprefix $(RELEASE)/,libgpuckpt.so gpuckpt gpuckpt-demo) dist/
 
 $(VENV)/pytest: tests/requirements.txt
 	$(PYTHON) -m venv .venv

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import cold_start, cycles, disk, link, overhead, savings, swap, tables
+from bench import cold_start, cycles, discard, disk, link, overhead, savings, swap, tables
 from bench.workloads import ROWS
 from tools.devkit.cuda import Cuda, CudaError
 
@@ -29,6 +29,7 @@ def machine() -> cycles.Json:
 def main() -> None:
     others = {**overhead.MEASUREMENTS, **savings.MEASUREMENTS}
     others |= {"cold_start": cold_start.measure, "disk": disk.measure, "swap": swap.measure}
+    others["discard"] = discard.measure
     known = [*ROWS, *others]
     parser = argparse.ArgumentParser("python3 -m bench", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(known)} (default: all)")

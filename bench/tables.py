@@ -188,6 +188,12 @@ def markdown(results: Json) -> str:
             f"{disk['added_host_mib']} MiB to the process's memory. The resume read it from the "
             f"cold disk at {read:.2f} GB/s, {read / ceiling:.0%} of that disk's direct reads.\n"
         )
+    if discard := results.get("discard"):
+        without, added = discard["without"]["seconds"], discard["with"]["seconds"]
+        parts.append(
+            f"The Llama-shaped model resumed in {without:.3f} s, and in {added:.3f} s beside a "
+            f"discarded cache of 20 GiB of random data: {1000 * (added - without):+.0f} ms.\n"
+        )
     if status := results.get("status"):
         parts.append(
             f"During a cycle of 32 GiB, the slowest of {status['answers']} `gpuckpt status` "

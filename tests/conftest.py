@@ -18,6 +18,7 @@ from tools.devkit.cuda import Cuda, GiB, MiB
 from tools.devkit.keeper import Keeper
 from tools.devkit.remote import Remote
 
+sys.path.insert(0, str(product.PACKAGES))
 cloudpickle.register_pickle_by_value(floats)
 cloudpickle.register_pickle_by_value(sharing)
 cloudpickle.register_pickle_by_value(support)

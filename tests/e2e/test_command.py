@@ -164,7 +164,6 @@ def test_the_demo_checks_its_memory_and_says_which_driver_it_uses(on_gpu, monkey
     if not on_gpu:
         monkeypatch.setenv("LD_LIBRARY_PATH", "")
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    demo = [product.BINARIES / "gpuckpt-demo", product.SIMULATED_DRIVER]
-    shown = subprocess.check_output(demo, text=True)
+    shown = subprocess.check_output([product.COMMAND, "demo"], text=True)
     assert ("on the GPU" if on_gpu else "on the simulated driver") in shown
     assert "resumed" in shown and "every byte is right" in shown

@@ -10,10 +10,14 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
-# `make dist` is for machines that cannot build.
-BINARIES = ROOT / ("target/release" if (ROOT / "target/release").exists() else "dist")
+if "INSTALLED_IN" in os.environ:
+    # The folder into which `pip install --target` has put the wheel.
+    PACKAGES = Path(os.environ["INSTALLED_IN"]).resolve()
+    COMMAND, BINARIES = PACKAGES / "bin/gpuckpt", PACKAGES / "libexec/gpuckpt"
+else:
+    PACKAGES, BINARIES = ROOT / "tools/python", ROOT / "target/release"
+    COMMAND = BINARIES / "gpuckpt"
 SHIM = BINARIES / "libgpuckpt.so"
-COMMAND = BINARIES / "gpuckpt"
 DROP_IN = BINARIES / "dropin/cuda-checkpoint"
 SIMULATED_DRIVER = BINARIES / "sim"
 PR_SET_CHILD_SUBREAPER = 36
@@ -21,7 +25,11 @@ PR_SET_CHILD_SUBREAPER = 36
 
 def environment(preload: bool, **variables: object) -> dict[str, str]:
     """This process's environment, for a program with or without the library."""
-    extra = {"PYTHONPATH": ROOT, **({"LD_PRELOAD": SHIM} if preload else {}), **variables}
+    extra = {
+        "PYTHONPATH": f"{ROOT}:{PACKAGES}",
+        **({"LD_PRELOAD": SHIM} if preload else {}),
+        **variables,
+    }
     return {**os.environ, **{name: str(value) for name, value in extra.items()}}
 
 
