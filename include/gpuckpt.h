@@ -18,7 +18,7 @@ extern "C" {
 
 enum gpuckpt_result {
     GPUCKPT_DONE = 0,
-    GPUCKPT_FAILED = 1, /* The process is unharmed. */
+    GPUCKPT_FAILED = 1, /* The process is unharmed. What was to be discarded may be zeros. */
     GPUCKPT_HARMED = 3
 };
 

@@ -16,10 +16,11 @@ from tests.support import (
     fill,
     in_thread,
     intact,
+    refusal,
     status,
 )
-from tools.devkit.cuda import Cuda, MiB
-from tools.devkit.product import gpuckpt
+from tools.devkit.cuda import Cuda, IpcHandle, MiB
+from tools.devkit.product import gpuckpt, run
 
 
 @pytest.fixture
@@ -64,7 +65,7 @@ def test_work_keeps_it_on_the_gpu(start):
 def test_a_long_kernel_keeps_it_on_the_gpu_until_its_end(idler):
     idler(Cuda.spin, 3)
     time.sleep(1.5)
-    assert status(idler)["last_suspend"] is None
+    assert status(idler)["last_suspend"] is status(idler)["last_error"] is None
     await_state(idler, "suspended")
     assert idler.stderr() == ""
 
@@ -141,6 +142,42 @@ def test_processes_that_left_together_wake_together(start):
         program(lambda cu: cu.cuCtxSynchronize())
         eventually(lambda: [s["state"] for s in gpuckpt("status", *pair.pids)] == ["running"] * 2)
         pair.check()
+
+
+def test_one_that_was_suspended_for_good_meanwhile_is_not_woken_with_the_others(start):
+    first, second = start(), start()
+    buffers = fill(first)
+    gpuckpt("suspend", first.pid, second.pid, "--wake")
+    gpuckpt("suspend", second.pid)
+    assert intact(first, buffers) and status(second)["state"] == "suspended"
+
+
+def test_a_suspend_that_fails_leaves_an_idle_process_to_wake(idler):
+    buffers = fill(idler)
+    await_state(idler, "suspended")
+    assert run("suspend", idler.pid, "--to", "/proc/no/folder").returncode == 1
+    assert status(idler)["wakes"] and intact(idler, buffers)
+
+
+def test_only_the_driver_says_whether_a_shared_event_is_done(start):
+    def export(cu):
+        cu.cuIpcGetEventHandle(ctypes.byref(handle), event := cu.get("cuEventCreate", 6))
+        return event, bytes(handle)
+
+    owner, borrower, handle = start(), start(), IpcHandle()
+    own, name = owner(export)
+    borrowed = borrower(lambda cu: cu.get("cuIpcOpenEventHandle", IpcHandle.from_buffer_copy(name)))
+    for program, event in [(owner, own), (borrower, borrowed)]:
+        gpuckpt("suspend", program.pid, "--wake", "--keep-context")
+        assert program(Cuda.code, "cuEventQuery", event) == 0 and status(program)["cycles"] == 1
+
+
+@pytest.mark.sim
+def test_a_process_that_could_not_check_for_room_stays_unless_it_keeps_its_context(start):
+    buffers = fill(app := start(GPUCKPT_IDLE="300ms", PATH="/nowhere"))
+    eventually(lambda: "stays on the GPU" in app.stderr() and "no nvidia-smi" in app.stderr())
+    assert "room to wake in" in refusal(app, "--wake")
+    assert gpuckpt("suspend", app.pid, "--wake", "--keep-context")["wakes"] and intact(app, buffers)
 
 
 @pytest.mark.alone

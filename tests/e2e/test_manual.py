@@ -10,6 +10,7 @@ from bench import report
 from tools.devkit.product import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+HEADER = (ROOT / "include/gpuckpt.h").read_text()
 
 
 def test_the_benchmark_page_shows_the_stored_results():
@@ -50,8 +51,8 @@ def test_the_command_page_has_every_command_and_flag_and_no_other():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_names_only_settings_flags_and_pages_that_exist(page):
     text, settings = page.read_text(), (ROOT / "docs/settings.md").read_text()
-    for name in re.findall(r"GPUCKPT_(?!FLAG_)[A-Z][A-Z_]*", text):
-        assert f"| `{name}` |" in settings
+    for name in re.findall(r"GPUCKPT_[A-Z][A-Z_]*", text):
+        assert f"| `{name}` |" in settings or f" {name} = " in HEADER
     for line in re.findall(r"gpuckpt ([a-z][^`#|;&\n]*)", text):
         if names := [name for name in commands() if name and f"{line} ".startswith(f"{name} ")]:
             assert flags_in(line.partition(" -- ")[0]) <= commands()[max(names, key=len)], line

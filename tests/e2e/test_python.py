@@ -11,18 +11,18 @@ import pytest
 
 import gpuckpt
 from tests.sharing import share, share_handle
-from tests.support import TRACKED, fill, intact, sim, status
+from tests.support import TRACKED, cycle, fill, intact, sim, status
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 
 
 def test_a_process_cycles_itself(app, tmp_path):
-    def cycle(cu):
+    def there_and_back(cu):
         away = gpuckpt.suspend(keep_context=True, to=tmp_path / "my images", timeout=5)
         return away, gpuckpt.status(os.getpid()), gpuckpt.resume()
 
     buffers = fill(app)
-    away, asked, back = app(cycle)
+    away, asked, back = app(there_and_back)
     assert (away.state, away.pid, away.tracked_bytes) == ("suspended", app.pid, TRACKED)
     assert away.json["context_kept"] and "my images" in asked.json["image_files"][0]
     assert (back.state, back.cycles) == ("running", 1) and intact(app, buffers)
@@ -59,8 +59,18 @@ def test_each_failure_is_an_exception_with_its_cause(start, monkeypatch):
         start(cuda=False)(lambda cu: gpuckpt.suspend())
 
 
+def wait_in_python(cu):
+    return gpuckpt.resume(wait=60).state
+
+
+def wait_in_c(cu):
+    options = gpuckpt._library.Options(wait_ms=60_000)
+    return gpuckpt._library.call("resume", 0, ctypes.byref(options))["state"]
+
+
 @pytest.mark.alone
-def test_a_full_gpu_is_its_own_exception_and_can_be_waited_for(fill_gpu, start):
+@pytest.mark.parametrize("wait", [wait_in_python, wait_in_c])
+def test_a_full_gpu_is_its_own_exception_and_can_be_waited_for(fill_gpu, start, wait):
     def refused(cu):
         try:
             gpuckpt.resume()
@@ -72,10 +82,23 @@ def test_a_full_gpu_is_its_own_exception_and_can_be_waited_for(fill_gpu, start):
     free_gpu = fill_gpu()
     message, code = app(refused)
     assert "coming back needs" in message and "can be resumed" in message and code == 2
-    app.send(lambda cu: gpuckpt.resume(wait=60).state)
+    app.send(wait)
     assert not app.is_done(0.5)
     free_gpu()
     assert app.result() == "running" and intact(app, buffers)
+
+
+def test_a_forked_child_is_pointed_to_its_parent(app):
+    def ask_in_a_child(cu):
+        if not (child := os.fork()):
+            try:
+                gpuckpt.status()
+            except gpuckpt.Error as error:
+                os._exit("give its parent's pid" in str(error))
+            os._exit(0)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert app(ask_in_a_child) == 1
 
 
 @pytest.mark.sim
@@ -96,7 +119,7 @@ def synchronise_on_a_thread(cu, library):
 
 
 def test_a_thread_that_waits_with_the_gil_does_not_bar_the_resume(app):
-    def cycle(cu):
+    def block(cu):
         synchronise_on_a_thread(cu, ctypes.PyDLL("libcuda.so.1"))
         with gpuckpt.suspended():
             cu.go.set()
@@ -104,7 +127,7 @@ def test_a_thread_that_waits_with_the_gil_does_not_bar_the_resume(app):
         return gpuckpt.status()
 
     buffers = fill(app)
-    assert app(cycle).cycles == 1 and intact(app, buffers)
+    assert app(block).cycles == 1 and intact(app, buffers)
 
 
 def test_a_thread_that_waits_without_the_gil_wakes_nothing(app):
@@ -122,9 +145,12 @@ def test_the_command_resumes_a_process_whose_gil_is_held_at_the_gate(app):
     assert app.result() == 0
 
 
-def test_a_block_that_uses_the_gpu_does_not_wait_for_itself(app):
+@pytest.mark.parametrize("suspends_again", [False, True])
+def test_a_block_that_uses_the_gpu_does_not_wait_for_itself(app, suspends_again):
     def use(cu):
         with gpuckpt.suspended():
+            if suspends_again:
+                gpuckpt.suspend()
             return cu.wrong_words(buffers)
 
     buffers = fill(app)
@@ -210,6 +236,25 @@ def test_exactly_the_marked_bytes_come_back_as_zeros_and_only_when_asked(
     assert away["discarded_bytes"] == end - first and back["skipped_bytes"] >= size - 4 * MiB
 
 
+@pytest.mark.parametrize("settings", [{}, {"GPUCKPT_VERIFY": 1}])
+def test_a_process_that_is_already_suspended_loses_what_is_marked_by_then(start, settings):
+    def mark(cu, offset):
+        gpuckpt.discardable(vars(cu).setdefault(offset, Array(buffer.address + offset, (9,))))
+
+    app = start(**settings)
+    (buffer,) = app(Cuda.filled, 4 * MiB)
+    before = app(Cuda.read, buffer.address, buffer.size)
+    app(mark, 3)
+    product.gpuckpt("suspend", app.pid)
+    product.gpuckpt("suspend", app.pid, "--discard")
+    app(mark, 100)
+    assert product.gpuckpt("resume", app.pid)["last_resume"]["discarded_bytes"] == 9
+    assert app(Cuda.read, buffer.address, buffer.size) == before[:3] + bytes(9) + before[12:]
+    app(Cuda.write, buffer.address, before)
+    cycle(app)
+    assert intact(app, [buffer])
+
+
 def test_a_mark_ends_when_it_is_lifted_or_its_array_dies_or_its_memory_is_freed(app):
     def marked_after_each_step(cu):
         def marked():
@@ -239,7 +284,8 @@ def test_a_mark_ends_when_it_is_lifted_or_its_array_dies_or_its_memory_is_freed(
 
 def test_the_bytes_of_an_array_are_found_in_any_dense_layout(app):
     def span(cu, make):
-        with gpuckpt.discardable(make(buffer.address)) as mark:
+        array = make(buffer.address)
+        with gpuckpt.discardable(array) as mark:
             return mark.address - buffer.address, mark.size
 
     (buffer,) = app(Cuda.filled, 4 * MiB)
@@ -262,6 +308,8 @@ def test_the_bytes_of_an_array_are_found_in_any_dense_layout(app):
     ]:
         with pytest.raises(RuntimeError, match=cause):
             app(span, make)
+    with pytest.raises(RuntimeError, match="keep its array in a variable"):
+        app(lambda cu: gpuckpt.discardable(Array(buffer.address, (8,))).__enter__())
     assert status(app)["discardable_bytes"] == 0
 
 

@@ -169,6 +169,9 @@ impl Session {
     /// Walks away from running, as far as `to` or the further end. The drain must have ended.
     pub fn down(&mut self, to: Stage) -> Result<(), Error> {
         let target = to.min(self.ends[1]);
+        if self.origin > Stage::Locked && std::mem::take(&mut self.options.discard) {
+            self.machine.stash.discard_late(self.lifecycle.memory);
+        }
         if self.machine.stage >= Stage::Released
             && self.ends[0] >= Stage::Released
             && let Some(folder) = self.options.folder.take()

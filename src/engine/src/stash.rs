@@ -1,7 +1,7 @@
 //! The memory of one cycle: what is saved, where it is, and how to put it back.
 
 use crate::{
-    Cause, Config, Delivery, Keeper, Memory, Shareable, Spare, Traffic,
+    Cause, Config, Delivery, Keeper, Marked, Memory, Shareable, Spare, Traffic,
     block::Block,
     buffers::Buffers,
     needs::Footprint,
@@ -11,7 +11,7 @@ use crate::{
     workers::{in_background, side_by_side},
 };
 use gpuckpt_codec::Compiled;
-use gpuckpt_cuda::{Device, Driver, GpuPair, insist};
+use gpuckpt_cuda::{Address, Device, Driver, GpuPair, insist};
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -43,7 +43,9 @@ pub(crate) struct Stash {
     /// What came of asking the keeper, as of the latest command that did.
     pub keepers_answer: Option<Result<(), String>>,
     /// The marked bytes that the latest suspend has dropped.
-    discarded: u64,
+    discarded: RangeSet<Address>,
+    /// Those that are in the image, since the process was suspended before they were to be dropped.
+    discarded_late: Vec<Marked>,
     traffic: Traffic,
 }
 
@@ -79,7 +81,13 @@ impl Stash {
 
     /// That of the latest copy.
     pub fn traffic(&self) -> Traffic {
-        Traffic { discarded: self.discarded, ..self.traffic }
+        let discarded = self.discarded.iter().map(|range| range.end - range.start).sum();
+        Traffic { discarded, ..self.traffic }
+    }
+
+    /// Has the marked bytes of an image that is already saved come back as zeros.
+    pub fn discard_late(&mut self, memory: &Memory) {
+        self.discarded_late.extend(memory.marks());
     }
 
     /// Finds each device's kernels. That may take the loader's lock, so the gate must be open.
@@ -254,6 +262,7 @@ impl Stash {
     pub fn restore(&mut self, memory: &Memory, copied: &AtomicU64) -> Result<(), Cause> {
         self.fill(memory, None, copied)?;
         self.copy_each_device(Part::finish)?;
+        self.discarded.extend(memory.zero(&self.discarded_late)?);
         memory.loans.neighbours.replace_descriptors(&self.exported, &|what| {
             Ok(memory.export(what).map_err(Cause::Export)?.descriptor)
         })
@@ -272,8 +281,7 @@ impl Stash {
 
     fn plan(&mut self, memory: &Memory, config: &Config) -> Result<(), Cause> {
         let driver = memory.driver;
-        let zeroed = if config.discard { memory.zero_marked()? } else { RangeSet::new() };
-        self.discarded = zeroed.iter().map(|range| range.end - range.start).sum();
+        self.discarded = memory.zero(&if config.discard { memory.marks() } else { Vec::new() })?;
         let mut by_device: BTreeMap<Device, Vec<Block>> = BTreeMap::new();
         for block in memory.blocks() {
             by_device.entry(block.device()).or_default().push(block);
@@ -304,7 +312,7 @@ impl Stash {
             let code = self.kernels.get(&device).cloned().flatten();
             let transfer =
                 Transfer::new(driver, (context, device), &windows, config, streams, code)
-                    .knowing(zeroed.clone());
+                    .knowing(self.discarded.clone());
             self.parts.insert(device, Part::new(blocks, transfer, gpu));
         }
         Ok(())
@@ -321,6 +329,7 @@ impl Stash {
 
     fn drop_parts(&mut self, driver: &Driver) {
         self.borrowed.clear();
+        self.discarded_late.clear();
         for part in std::mem::take(&mut self.parts).into_values() {
             close_windows(driver, part.blocks);
         }

@@ -4,10 +4,11 @@ use crate::{
     commands, contained,
     ptr::Ptr,
     runtime,
-    wake::{self, Alarm, IsInTheWay},
+    wake::{IsInTheWay, Way},
 };
 use gpuckpt_control::{Absence, Client, ClientError, Failure, Request, Resume, Status, Suspend};
 use gpuckpt_cuda::Span;
+use rustix::thread::gettid;
 use serde_json::{Value, json};
 use std::{
     ffi::{CStr, CString, c_char, c_int},
@@ -73,14 +74,10 @@ extern "C" fn gpuckpt_suspend(pid: c_int, options: Ptr<Options>, reply: Ptr<*mut
             ..Suspend::default()
         });
         let pid = reach(pid)?.pid;
-        let has_a_way = options.is_in_the_way.is_some() || options.has(WAKE_FOR_CALLER);
-        let alarm = if has_a_way && pid == std::process::id() {
-            wake::define_the_way(options.is_in_the_way, options.has(WAKE_FOR_CALLER));
-            Alarm::InTheWay
-        } else {
-            Alarm::None
-        };
-        commands::for_application(&request, pid, alarm, Duration::ZERO).map(|status| json!(status))
+        let (test, resumer) = (options.is_in_the_way, options.has(WAKE_FOR_CALLER).then(gettid));
+        let has_a_way = pid == std::process::id() && (test.is_some() || resumer.is_some());
+        let way = has_a_way.then_some(Way { test, resumer });
+        commands::for_application(&request, pid, way, Duration::ZERO).map(|status| json!(status))
     })
 }
 
@@ -91,8 +88,7 @@ extern "C" fn gpuckpt_resume(pid: c_int, options: Ptr<Options>, reply: Ptr<*mut 
         let (timeout_ms, from) = (options.timeout_ms(), options.folder()?);
         let request = Request::Resume(Resume { timeout_ms, from, ..Resume::default() });
         let wait = Duration::from_millis(options.wait_ms.into());
-        commands::for_application(&request, reach(pid)?.pid, Alarm::None, wait)
-            .map(|status| json!(status))
+        commands::for_application(&request, reach(pid)?.pid, None, wait).map(|status| json!(status))
     })
 }
 
@@ -131,9 +127,15 @@ extern "C" fn gpuckpt_lift_mark(mark: u64) {
 }
 
 fn own() -> Result<&'static runtime::Runtime, Failure> {
-    let absence = if crate::settings::get().disable { Absence::Disabled } else { Absence::NoCuda };
-    let runtime = runtime::get().filter(|_| runtime::is_active());
-    runtime.ok_or_else(|| Failure::from(ClientError::from(absence)).of(std::process::id()))
+    let failure = match runtime::get() {
+        Some(runtime) if runtime::is_active() => return Ok(runtime),
+        Some(_) => Failure::refusal(
+            "it was forked after CUDA had started, and has no GPU memory; give its parent's pid",
+        ),
+        None if crate::settings::get().disable => ClientError::from(Absence::Disabled).into(),
+        None => ClientError::from(Absence::NoCuda).into(),
+    };
+    Err(failure.of(std::process::id()))
 }
 
 /// The state of process `pid`, where 0 is the calling one.

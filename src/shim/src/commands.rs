@@ -6,7 +6,7 @@ use crate::{
     report,
     runtime::{self, Runtime},
     say, settings, sharing, signals,
-    wake::Alarm,
+    wake::Way,
 };
 use gpuckpt_control::{Absence, Answer, Caller, ClientError, Failure, Reply, Request, Status};
 use gpuckpt_group::{Choice, Steps, ask_nvidia_smi, carry_out, choose, with_room};
@@ -61,11 +61,11 @@ fn follow(mut member: Member, mut reply: Reply, caller: &mut Caller) -> Reply {
 pub fn for_application(
     request: &Request,
     pid: u32,
-    alarm: Alarm,
+    way: Option<Way>,
     wait: Duration,
 ) -> Result<Status, Failure> {
     let work = || {
-        let terms = Terms { alarm, ..Terms::default() };
+        let terms = Terms { way, wanted: None };
         let result = with_room(wait, || coordinate(request, &[pid], &terms));
         result
             .inspect_err(|failure| _ = (pid == std::process::id()).then(|| complain(failure)))
@@ -91,7 +91,7 @@ pub fn unasked(
         was_wanted.set(wanted());
         was_wanted.get()
     };
-    let result = coordinate(request, pids, &Terms { wanted: &wanted, ..Terms::default() });
+    let result = coordinate(request, pids, &Terms { wanted: Some(&wanted), way: None });
     was_wanted.get().then(|| result.map(drop))
 }
 

@@ -4,26 +4,24 @@ use crate::{
     hand_over, polling, report,
     runtime::Runtime,
     settings,
-    wake::{self, Alarm},
+    wake::{self, Alarm, Way},
 };
 use gpuckpt_control::{Failure, Mark, Reply, Request, Resume, Step, Suspend};
 use gpuckpt_cuda::{GpuPair, Uuid};
 use gpuckpt_engine::{Command, Error, Options, Session, Spare, Stage, State};
-use gpuckpt_group::Turn;
-use std::time::{Duration, Instant};
+use gpuckpt_group::{Turn, ask_nvidia_smi};
+use std::{
+    sync::OnceLock,
+    time::{Duration, Instant},
+};
 
 /// What a command that the process gives itself sets beside its request.
+#[derive(Default)]
 pub struct Terms<'a> {
-    /// For a suspend that does not ask to be woken.
-    pub alarm: Alarm,
-    /// Asked once no other command holds the process.
-    pub wanted: &'a dyn Fn() -> bool,
-}
-
-impl Default for Terms<'_> {
-    fn default() -> Self {
-        Self { alarm: Alarm::None, wanted: &|| true }
-    }
+    /// For a process that suspends itself.
+    pub way: Option<Way>,
+    /// For a command that nobody has asked for. It is called once no other holds the process.
+    pub wanted: Option<&'a dyn Fn() -> bool>,
 }
 
 /// If this is dropped before it has left, the process finishes the command by itself.
@@ -36,6 +34,11 @@ pub struct Member {
     hands_over: bool,
     checks_host: bool,
     checks_gpus: bool,
+    /// That of a process that was suspended already, which a failed command leaves it with.
+    earlier_alarm: Option<Alarm>,
+    is_unasked: bool,
+    /// Whether the latest drain has found the application at work.
+    is_at_work: bool,
 }
 
 impl Member {
@@ -79,13 +82,19 @@ impl Member {
         }
         options.timeout = timeout_ms.map(|ms| Duration::from_millis(ms.min(u32::MAX.into())));
         let session = runtime.lifecycle.join(command, options).map_err(report::failure)?;
-        if !(terms.wanted)() {
+        if terms.wanted.is_some_and(|wanted| !wanted()) {
             return Err(Failure::refusal("the command is no longer wanted"));
         }
-        if let Request::Suspend(Suspend { wake, .. }) = *request {
-            wake::set_alarm(runtime, if wake { Alarm::Any } else { terms.alarm });
-        }
+        let earlier_alarm = (session.stage() > Stage::Locked).then(wake::alarm);
         let checks = settings::get().check_room;
+        if let Request::Suspend(Suspend { wake, keep_context, .. }) = *request {
+            let unwished = terms.way.map_or(Alarm::None, |_| Alarm::InTheWay);
+            let alarm = if wake { Alarm::Any } else { unwished };
+            if alarm != Alarm::None && checks && !keep_context {
+                check_can_wake()?;
+            }
+            wake::set_alarm(runtime, alarm, terms.way);
+        }
         let checks_host =
             checks && !matches!(request, Request::Suspend(Suspend { force: true, .. }));
         let checks_gpus = checks && !matches!(request, Request::Resume(Resume { force: true, .. }));
@@ -96,6 +105,9 @@ impl Member {
             hands_over: command == Command::HandOver,
             checks_host,
             checks_gpus,
+            earlier_alarm,
+            is_unasked: terms.wanted.is_some(),
+            is_at_work: false,
         })
     }
 
@@ -127,6 +139,7 @@ impl Member {
                 if session.stage() == Stage::Locked && wake::alarm() != Alarm::None {
                     polling::prepare(self.runtime);
                 }
+                self.is_at_work = matches!(stalled, Ok(Some(_)));
                 stalled.map(|what| Reply::WaitingFor(what.map(String::from)))
             }
             Step::Reopen => {
@@ -151,6 +164,11 @@ impl Member {
     /// Ends the command, and keeps its failure for `status`.
     pub fn leave(&mut self, error: Option<String>) -> Reply {
         let lifecycle = &self.runtime.lifecycle;
+        if let Some(alarm) = self.earlier_alarm.take().filter(|_| error.is_some()) {
+            wake::set_alarm(self.runtime, alarm, None);
+        }
+        // A process that turns out not to be idle has not failed.
+        let error = error.filter(|_| !(self.is_unasked && self.is_at_work));
         let now = self.session.take().map_or_else(
             || lifecycle.snapshot(),
             |session| {
@@ -166,6 +184,20 @@ impl Member {
         lifecycle.set_last_error(status.last_error.clone());
         Reply::Status(status)
     }
+}
+
+/// A process that wakes has to find out by itself whether the GPU has room.
+fn check_can_wake() -> Result<(), Failure> {
+    static ANSWERED: OnceLock<()> = OnceLock::new();
+    if ANSWERED.get().is_none() {
+        ask_nvidia_smi(&[]).map_err(|why| {
+            let remedy = "put a working nvidia-smi on its PATH, or keep the context";
+            let why = format!("it could not check for room to wake in, since {why}; {remedy}");
+            Failure::with_code(format!("check failed: {why}"), Failure::NOT_SUPPORTED)
+        })?;
+    }
+    ANSWERED.get_or_init(|| ());
+    Ok(())
 }
 
 /// A folder that cannot be used gets a warning, since a process must stay resumable without it.

@@ -5,7 +5,7 @@ use crate::{
     ptr::Ptr,
     runtime::{self, Runtime},
 };
-use gpuckpt_cuda::{Code, CuResult, Device};
+use gpuckpt_cuda::{Code, CuResult, Device, Event};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
 
@@ -26,7 +26,8 @@ static MEMORY: Mutex<BTreeMap<Device, (usize, usize)>> = Mutex::new(BTreeMap::ne
 /// What answers for the driver's function `real` of this name, or 0 if the call needs the GPU.
 pub fn stand_in(name: &str, real: usize) -> usize {
     match name {
-        "cuEventQuery" | "cuStreamQuery" => is_done as *const () as usize,
+        "cuEventQuery" => event_state as *const () as usize,
+        "cuStreamQuery" => is_done as *const () as usize,
         "cuMemGetInfo_v2" => memory_info as *const () as usize,
         _ if HARMLESS.contains(&name) => real,
         _ => 0,
@@ -45,6 +46,18 @@ pub fn prepare(runtime: &Runtime) {
 /// All work has ended before a suspend.
 extern "C" fn is_done() -> CuResult {
     Ok(())
+}
+
+/// Another process may have recorded a shared event since, which only the driver knows.
+extern "C" fn event_state(event: Event) -> CuResult {
+    contained(Err(Code::UNKNOWN), || {
+        match runtime::get().filter(|runtime| runtime.memory.shares_event(event)) {
+            Some(Runtime { driver, .. }) => {
+                Ok(gate::inside(|| driver.cuEventQuery(event)).ok_or(Code::DEINITIALIZED)??)
+            }
+            None => is_done(),
+        }
+    })
 }
 
 extern "C" fn memory_info(free: Ptr<usize>, total: Ptr<usize>) -> CuResult {

@@ -5,7 +5,7 @@ use crate::{
     runtime::{self, Runtime},
     settings,
 };
-use gpuckpt_control::{Failure, Request, Suspend, Target};
+use gpuckpt_control::{Client, Failure, Request, Suspend, Target};
 use gpuckpt_engine::State;
 use parking_lot::{Condvar, Mutex};
 use rustix::thread::{Pid, gettid};
@@ -27,6 +27,14 @@ const RETRY: Duration = Duration::from_millis(500);
 /// Says whether a thread that is about to wait keeps the application from asking for the resume.
 pub type IsInTheWay = extern "C" fn() -> c_int;
 
+/// Which threads are in the way of a process that suspends itself.
+#[derive(Clone, Copy)]
+pub struct Way {
+    pub test: Option<IsInTheWay>,
+    /// A thread that is to ask for the resume.
+    pub resumer: Option<Pid>,
+}
+
 /// Which waiting calls end a suspend.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Alarm {
@@ -41,8 +49,8 @@ struct Watch {
     waiting: usize,
     in_the_way: usize,
     is_in_the_way: Option<IsInTheWay>,
-    /// The thread that is to ask for the resume.
-    resumer: Option<Pid>,
+    /// The threads that are to ask for the resume.
+    resumers: Vec<Pid>,
 }
 
 static WATCH: Mutex<Watch> = Mutex::new(Watch {
@@ -50,7 +58,7 @@ static WATCH: Mutex<Watch> = Mutex::new(Watch {
     waiting: 0,
     in_the_way: 0,
     is_in_the_way: None,
-    resumer: None,
+    resumers: Vec::new(),
 });
 static CHANGED: Condvar = Condvar::new();
 
@@ -72,8 +80,8 @@ pub struct Waiter {
 impl Waiter {
     pub fn new() -> Self {
         let mut watch = WATCH.lock();
-        let is_in_the_way =
-            watch.resumer == Some(gettid()) || watch.is_in_the_way.is_some_and(|test| test() != 0);
+        let is_in_the_way = watch.resumers.contains(&gettid())
+            || watch.is_in_the_way.is_some_and(|test| test() != 0);
         watch.waiting += 1;
         watch.in_the_way += usize::from(is_in_the_way);
         CHANGED.notify_all();
@@ -89,15 +97,18 @@ impl Drop for Waiter {
     }
 }
 
-/// Says which threads are in the way: those that pass `test`, and perhaps the calling one.
-pub fn define_the_way(test: Option<IsInTheWay>, caller_resumes: bool) {
-    let mut watch = WATCH.lock();
-    (watch.is_in_the_way, watch.resumer) = (test, caller_resumes.then(gettid));
-}
-
 /// For a command that holds the process.
-pub fn set_alarm(runtime: &'static Runtime, alarm: Alarm) {
-    WATCH.lock().alarm = alarm;
+pub fn set_alarm(runtime: &'static Runtime, alarm: Alarm, way: Option<Way>) {
+    let mut watch = WATCH.lock();
+    // A call that already waits was not tested, and may be in the way.
+    if alarm != Alarm::InTheWay || !watch.rings() {
+        watch.alarm = alarm;
+    }
+    if let Some(Way { test, resumer }) = way {
+        watch.is_in_the_way = test;
+        watch.resumers.extend(resumer);
+    }
+    drop(watch);
     if alarm != Alarm::None {
         start(runtime);
     }
@@ -112,6 +123,7 @@ pub fn settle(is_suspended: bool) {
     let mut watch = WATCH.lock();
     if !is_suspended {
         watch.alarm = Alarm::None;
+        watch.resumers.clear();
     }
     gate::set_dozing(watch.alarm != Alarm::None);
     CHANGED.notify_all();
@@ -166,8 +178,11 @@ impl Sentry {
     fn wake(&mut self) {
         let Runtime { memory, lifecycle, .. } = self.runtime;
         // They may share memory, or wait for each other's work. One of them may have come first.
-        let mut party =
-            BTreeSet::from_iter(memory.party().into_iter().filter(|&pid| Target(pid).is_alive()));
+        let comes_along = |&pid: &u32| {
+            Target(pid).is_alive()
+                && !Client::new(pid).status().is_ok_and(|it| it.awaits_a_resume())
+        };
+        let mut party = BTreeSet::from_iter(memory.party().into_iter().filter(comes_along));
         party.insert(std::process::id());
         let is_wanted = || WATCH.lock().rings() || lifecycle.snapshot().settled == State::Running;
         let woken = commands::unasked(&Request::resume(None), &Vec::from_iter(party), is_wanted);

@@ -62,7 +62,7 @@ def _by_dlpack(array: Any) -> Span:
     tensor = DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     item, spare_bits = divmod(tensor.bits * tensor.lanes, 8)
     if spare_bits:
-        raise Error("the array's elements are not whole bytes; mark a view of it as bytes")
+        raise Error("the array's elements are not whole bytes; keep and mark a byte view of it")
     strides = [step * item for step in tensor.strides[: tensor.ndim]] if tensor.strides else None
     return _dense(tensor.data + tensor.byte_offset, item, tensor.shape[: tensor.ndim], strides)
 
@@ -73,7 +73,7 @@ def _dense(address: int, item: int, shape: Sequence[int], strides: Sequence[int]
     axes = zip(strides, shape) if strides and size else ()
     for step, count in sorted(axes, key=lambda axis: abs(axis[0])):
         if count > 1 and abs(step) != covered:
-            raise Error("the array has gaps or repeats; mark its base, or each contiguous part")
+            raise Error("the array has gaps or repeats; mark its base, or keep and mark each part")
         address += min(0, step * (count - 1))
         covered *= count
     return Span(address, size)

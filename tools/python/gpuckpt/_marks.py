@@ -8,6 +8,7 @@ from typing import Any
 
 from gpuckpt import _library
 from gpuckpt._arrays import span_of
+from gpuckpt._replies import Error
 
 
 class Mark:
@@ -39,6 +40,8 @@ class Mark:
         self._end()
 
     def __enter__(self) -> Mark:
+        if not self._end.alive:
+            raise Error("the mark has ended already; keep its array in a variable, a view too")
         return self
 
     def __exit__(self, *_: object) -> None:

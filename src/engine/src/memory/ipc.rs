@@ -5,7 +5,7 @@
 
 use super::{LeftToDriver, Memory, Reason, Shareable, loans::Borrowed};
 use crate::block::with_reservation;
-use gpuckpt_cuda::{Address, AllocationProp, Code, CuResult, Event};
+use gpuckpt_cuda::{Address, AllocationProp, Code, CuResult};
 use std::os::fd::AsFd;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"gpuckpt1");
@@ -124,20 +124,6 @@ impl Memory {
         closed.map_or(Ok(()), |allocation| self.retire(allocation))
     }
 
-    /// Notes an event from `cuIpcOpenEventHandle`.
-    pub fn event_imported(&self, event: Event) {
-        if let Ok((context, _)) = self.driver.current() {
-            self.imported_events.write().insert(event, context);
-        }
-    }
-
-    /// Comes before `cuEventDestroy`, after which another event may get the same handle.
-    pub fn forget_event(&self, event: Event) {
-        if self.imported_events.read().contains_key(&event) {
-            self.imported_events.write().remove(&event);
-        }
-    }
-
     /// Notes memory from `cuMemPoolImportPointer`.
     pub fn pool_memory_imported(&self, address: Address) {
         let device = self.driver.current().unwrap_or_default().1;
@@ -146,9 +132,5 @@ impl Memory {
             LeftToDriver { size: 0, device, reason: Reason::Imported },
             None,
         );
-    }
-
-    pub(crate) fn has_imported_events(&self) -> bool {
-        !self.imported_events.read().is_empty()
     }
 }

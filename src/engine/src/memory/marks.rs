@@ -6,9 +6,12 @@ use parking_lot::RwLock;
 use rangemap::RangeSet;
 use std::collections::BTreeMap;
 
-/// By their ids.
+/// A range under a mark, and where it lies.
+pub(crate) type Marked = (Span, Device);
+
+/// By their ids. One without a device is still being checked, and does not count.
 #[derive(Default)]
-pub(super) struct Marks(RwLock<BTreeMap<u64, (Span, Device)>>);
+pub(super) struct Marks(RwLock<BTreeMap<u64, (Span, Option<Device>)>>);
 
 impl Marks {
     /// Ends the marks that touch memory which is freed, new or no longer writable.
@@ -26,11 +29,11 @@ impl Memory {
     pub fn mark(&self, span: Span) -> Option<u64> {
         let id = self.new_id();
         // The mark comes first, so that a free that comes in between ends it.
-        self.marks.0.write().insert(id, (span, Device::default()));
+        self.marks.0.write().insert(id, (span, None));
         let device = self.allocation_around(span).or_else(|| self.handles.lock().writer_of(span));
         let mut marks = self.marks.0.write();
         marks.remove(&id).zip(device.filter(|_| span.len > 0)).map(|((span, _), device)| {
-            marks.insert(id, (span, device));
+            marks.insert(id, (span, Some(device)));
             id
         })
     }
@@ -42,16 +45,18 @@ impl Memory {
 
     /// The bytes under any mark.
     pub fn marked(&self) -> RangeSet<Address> {
-        let marks = self.marks.0.read();
-        marks.values().filter(|(span, _)| span.len > 0).map(|(span, _)| span.range()).collect()
+        self.marks().into_iter().map(|(span, _)| span.range()).collect()
     }
 
-    /// Writes zeros over them, and returns which they were. The application must be at rest.
-    pub(crate) fn zero_marked(&self) -> Result<RangeSet<Address>, CallError> {
-        let marks =
-            Vec::from_iter(self.marks.0.read().values().copied().filter(|(span, _)| span.len > 0));
+    pub(crate) fn marks(&self) -> Vec<Marked> {
+        self.marks.0.read().values().filter_map(|&(span, device)| Some((span, device?))).collect()
+    }
+
+    /// Writes zeros over `marks`, and returns which bytes they were. The application must be at rest.
+    pub(crate) fn zero(&self, marks: &[Marked]) -> Result<RangeSet<Address>, CallError> {
         let (driver, mut zeroed) = (self.driver, RangeSet::new());
-        for (context, device) in self.contexts.live()? {
+        let contexts = if marks.is_empty() { Vec::new() } else { self.contexts.live()? };
+        for (context, device) in contexts {
             let here = marks
                 .iter()
                 .filter(|(span, of)| *of == device && zeroed.gaps(&span.range()).next().is_some());

@@ -6,6 +6,7 @@
 mod allocations;
 mod arena;
 mod contexts;
+mod events;
 mod foreign;
 mod handle_table;
 mod handles;
@@ -24,6 +25,7 @@ pub use foreign::Foreign;
 pub use inventory::{Inventory, Kind, LeftToDriver, Reason, Tracked};
 pub use ipc::IpcHandle;
 pub use loans::{Export, Neighbours, NewDescriptor, Shareable};
+pub(crate) use marks::Marked;
 pub use pointers::{Pointer, PointerValue};
 
 use crate::block::Block;
@@ -53,7 +55,7 @@ pub struct Memory {
     /// No other lock is taken while it is held.
     marks: marks::Marks,
     graphics_resources: AtomicUsize,
-    imported_events: RwLock<BTreeMap<Event, Context>>,
+    shared_events: RwLock<BTreeMap<Event, events::SharedEvent>>,
     /// The ids of the blocks that the keeper has made. No other lock is taken while it is held.
     foreign: RwLock<BTreeSet<u64>>,
     last_id: AtomicU64,
@@ -76,7 +78,7 @@ impl Memory {
             uploads: uploads::Uploads::default(),
             marks: marks::Marks::default(),
             graphics_resources: AtomicUsize::new(0),
-            imported_events: RwLock::default(),
+            shared_events: RwLock::default(),
             foreign: RwLock::default(),
             last_id: AtomicU64::new(now.as_nanos() as u64),
         }

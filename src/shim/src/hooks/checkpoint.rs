@@ -1,7 +1,7 @@
 //! The driver's checkpoint API, on the fast path where the target is preloaded.
 
 use super::{Call, Ptr};
-use crate::{commands, runtime, wake::Alarm};
+use crate::{commands, runtime};
 use gpuckpt_control::{Client, ClientError, Request, Status};
 use gpuckpt_cuda::{CheckpointArgs, Code, CuResult, GpuPair, ProcessState, RestoreArgs};
 use std::{num::NonZeroU32, time::Duration};
@@ -57,7 +57,7 @@ fn ask(pid: i32, request: Request) -> Option<Result<Status, Code>> {
     let answer = if pid == std::process::id() {
         match (runtime::get()?, request) {
             (runtime, Request::Status) => Ok(runtime.status()),
-            (_, command) => commands::for_application(&command, pid, Alarm::None, Duration::ZERO)
+            (_, command) => commands::for_application(&command, pid, None, Duration::ZERO)
                 .map_err(ClientError::from),
         }
     } else {

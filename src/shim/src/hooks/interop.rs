@@ -23,7 +23,11 @@ hooks! {
     }
 
     fn open_event["cuIpcOpenEventHandle"](call; event: Ptr<Event>, handle: IpcHandle) {
-        call.with_memory(|memory| call.output(event).map(|event| memory.event_imported(event)))
+        call.with_memory(|memory| call.output(event).map(|event| memory.event_shared(event, true)))
+    }
+
+    fn event_handle["cuIpcGetEventHandle"](call; handle: Ptr<IpcHandle>, event: Event) {
+        call.then(|memory| memory.event_shared(event, false))
     }
 
     fn destroy_event["cuEventDestroy", "cuEventDestroy_v2"](call; event: Event) {
