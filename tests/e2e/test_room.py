@@ -111,7 +111,7 @@ def test_members_on_one_gpu_must_fit_together(fill_gpu, start):
     fill_gpu(leave=130 * MiB)
     gpuckpt("suspend", *pids)
     fill_gpu(leave=120 * MiB)
-    assert "and 120 MiB are free" in product.run("resume", *pids).stderr
+    assert "and 120.00 MiB are free" in product.run("resume", *pids).stderr
     assert gpuckpt("resume", pids[0])["state"] == "running"
 
 
@@ -143,7 +143,7 @@ def test_a_runtime_folder_that_cannot_be_used_does_not_keep_a_process_away(app, 
 
 LIMITS = {
     "of the host's 1.00 GiB": {"proc/meminfo": "MemTotal: 1048576 kB\nMemAvailable: 51200 kB\n"},
-    "under the cgroup's limit of 80 MiB": {
+    "under the cgroup's limit of 80.00 MiB": {
         "proc/self/cgroup": "0::/\n",
         "sys/fs/cgroup/memory.max": f"{80 * MiB}\n",
         "sys/fs/cgroup/memory.current": f"{30 * MiB}\n",
@@ -170,7 +170,7 @@ def cramped(start, build, tmp_path):
 def test_a_suspend_without_room_on_the_host_is_refused(cramped, limit):
     app = cramped(limit)
     buffers = fill(app)
-    assert f"needs 550 MiB, and 50 MiB are available {limit}" in refusal(app)
+    assert f"needs 550.00 MiB, and 50.00 MiB are available {limit}" in refusal(app)
     assert status(app)["image_bytes"] == 0
     cycle(app, "--keep-context")
     cycle(app, "--force")
@@ -181,6 +181,6 @@ def test_members_must_fit_the_host_together_and_a_kept_image_counts_as_room(cram
     apps = [cramped(next(iter(LIMITS)), GPUCKPT_KEEP_IMAGE=1) for _ in range(2)]
     for app in apps:
         fill(app)
-    assert "needs 76 MiB" in refusal(apps[0], apps[1].pid, "--keep-context")
+    assert "needs 76.00 MiB" in refusal(apps[0], apps[1].pid, "--keep-context")
     cycle(apps[0], "--keep-context")
     gpuckpt("suspend", apps[0].pid, apps[1].pid, "--keep-context")

@@ -62,7 +62,7 @@ def test_what_cannot_be_staged_is_refused_with_its_cause(start_keeper, start, tm
     suspended_to(start, plain := tmp_path / "plain", GPUCKPT_KEEPER=0)
     assert "start `gpuckpt keeper`" in refusal("stage", good)
     with start_keeper("--budget=20M"):
-        assert "takes 30 MiB, and the keeper's --budget is 20 MiB" in refusal("stage", good)
+        assert "takes 30.00 MiB, and the keeper's --budget is 20.00 MiB" in refusal("stage", good)
     keeper = start_keeper()
     assert "GPUCKPT_KEEPER=1" in refusal("stage", plain)
     assert "has no *.gpuckpt file" in refusal("stage", tmp_path)

@@ -48,6 +48,16 @@ impl Target {
         status.lines().find_map(|line| Some(line.strip_prefix(key)?.trim().to_owned()))
     }
 
+    /// The id of its session in each pid namespace, from the caller's to its own.
+    pub fn sessions(self) -> Vec<u32> {
+        self.ids("NSsid:")
+    }
+
+    fn ids(self, key: &str) -> Vec<u32> {
+        let ids = self.status_field(key).unwrap_or_default();
+        ids.split_whitespace().filter_map(|id| id.parse().ok()).collect()
+    }
+
     /// The process that this id belongs to, if it is a thread's.
     pub fn process(self) -> Self {
         self.status_field("Tgid:").and_then(|pid| pid.parse().ok()).map_or(self, Self)
@@ -98,9 +108,7 @@ impl Target {
     /// The process's pid namespace, and its pid there.
     pub fn own_name(self) -> io::Result<(u64, u32)> {
         let namespace = fs::metadata(self.path("ns/pid"))?.ino();
-        let pids = self.status_field("NSpid:").unwrap_or_default();
-        let own_pid = pids.split_whitespace().last().and_then(|pid| pid.parse().ok());
-        Ok((namespace, own_pid.unwrap_or(self.0)))
+        Ok((namespace, self.ids("NSpid:").pop().unwrap_or(self.0)))
     }
 
     /// The short name of its program. Unlike the command line, it holds no secret.

@@ -76,16 +76,23 @@ pub struct Bytes(pub u64);
 
 impl std::fmt::Display for Bytes {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.0 as f64 / f64::from(1 << 20) {
-            mebibytes @ 1024.0.. => write!(f, "{:.2} GiB", mebibytes / 1024.0),
-            mebibytes => write!(f, "{mebibytes:.0} MiB"),
-        }
+        const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
+        let power = (self.0.max(1).ilog(1024) as usize).min(UNITS.len() - 1);
+        let count = self.0 as f64 / (1u64 << (10 * power)) as f64;
+        let decimals = if power == 0 { 0 } else { 2 };
+        f.pad(&format!("{count:.decimals$} {}", UNITS[power]))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_size_is_written_in_the_largest_unit_that_it_fills() {
+        let shown = [0, 1023, 1536, 30 << 20, 1 << 30, 1 << 50].map(|size| Bytes(size).to_string());
+        assert_eq!(shown, ["0 B", "1023 B", "1.50 KiB", "30.00 MiB", "1.00 GiB", "1024.00 TiB"]);
+    }
 
     #[test]
     fn sizes_are_read_in_every_usual_spelling() {

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod block;
+mod borrowings;
 mod buffers;
 mod config;
 mod driver_image;

@@ -124,7 +124,7 @@ impl Session {
         }
         self.lifecycle.guarded(Phase::Check, || {
             if end < Stage::Released {
-                machine.stash.check_owners(memory, &self.options.party)?;
+                machine.stash.borrowed.check_owners(memory, &self.options.party)?;
             }
             if end < Stage::Released && machine.stage >= Stage::Unmapping {
                 let is_resume = self.origin > Stage::Locked;
@@ -263,9 +263,9 @@ impl Session {
             Phase::CopyOut => machine.stash.save(memory, config, self.keeper, copied)?,
             Phase::Detach => {
                 // The mappings are then the last hold on the memory.
-                machine.stash.check_owners_live(memory)?;
+                machine.stash.borrowed.check_owners_live(memory)?;
                 machine.stage = Stage::Detaching;
-                machine.stash.detach(memory)?;
+                machine.stash.borrowed.detach(memory)?;
             }
             Phase::Unmap => {
                 if memory.loans.seal()? && machine.stage == Stage::Detached {
@@ -308,7 +308,7 @@ impl Session {
             }
             Phase::Attach => {
                 machine.stage = Stage::Detaching;
-                machine.stash.attach(memory)?;
+                machine.stash.borrowed.attach(memory)?;
             }
             Phase::Open => machine.closed = None,
         }
@@ -345,8 +345,8 @@ impl Session {
 
     fn publish(&mut self) {
         let Machine { stage, ref stash, ref footprint, harmed, .. } = *self.machine;
-        let is_orphaned =
-            stage > Stage::Copied && stash.check_owners_live(self.lifecycle.memory).is_err();
+        let is_orphaned = stage > Stage::Copied
+            && stash.borrowed.check_owners_live(self.lifecycle.memory).is_err();
         let phases = std::mem::take(&mut self.phases);
         let report = Report { traffic: stash.traffic(), phases };
         self.lifecycle.progress.update(|now| {

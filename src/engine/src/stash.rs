@@ -1,23 +1,23 @@
 //! The memory of one cycle: what is saved, where it is, and how to put it back.
 
 use crate::{
-    Cause, Config, Delivery, Keeper, Marked, Memory, Shareable, Spare, Traffic,
+    Cause, Config, Delivery, Keeper, Marked, Memory, Spare, Traffic,
     block::Block,
+    borrowings::{Borrowings, placeholder},
     buffers::Buffers,
     needs::Footprint,
     part::Part,
     placement,
     transfer::Transfer,
-    workers::{in_background, side_by_side},
+    workers::in_background,
 };
 use gpuckpt_codec::Compiled;
 use gpuckpt_cuda::{Address, Device, Driver, GpuPair, insist};
+use gpuckpt_image::side_by_side;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
-use rustix::fs::{MemfdFlags, memfd_create};
 use std::{
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
-    os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Instant,
@@ -30,8 +30,7 @@ pub(crate) struct Stash {
     buffers: BTreeMap<Device, Buffers>,
     /// Devices that have memory and had no context, and whose primary one the copies retain.
     retained: Vec<Device>,
-    /// Other processes' memory, which they save.
-    borrowed: Vec<(Shareable, Block)>,
+    pub borrowed: Borrowings,
     /// The handles in the image of which the application may have descriptors.
     exported: BTreeSet<(u32, u64)>,
     /// For each device that has had a context, unless it cannot run them.
@@ -143,52 +142,6 @@ impl Stash {
         self.copy_each_device(|part, buffers| part.transfer.download(buffers, copied))
     }
 
-    /// Unmaps the borrowed memory, keeps its addresses, and tells its owners.
-    pub fn detach(&mut self, memory: &Memory) -> Result<(), Cause> {
-        let neighbours = memory.loans.neighbours;
-        self.borrowed.iter_mut().try_for_each(|(_, block)| block.release(memory.driver))?;
-        neighbours.replace_descriptors(&self.borrowed_handles(), &placeholder)?;
-        // Another member may have lent memory by an answer that never arrived.
-        let owners = self.owners();
-        let is_other = |pid: &u32| *pid != std::process::id() && !owners.contains(pid);
-        for member in memory.loans.party().into_iter().filter(is_other) {
-            let _ = neighbours.report_detached(member);
-        }
-        self.each_owner(|owner| neighbours.report_detached(owner))
-    }
-
-    /// Fails if an owner of borrowed memory has ended.
-    pub fn check_owners_live(&self, memory: &Memory) -> Result<(), Cause> {
-        let is_alive = |owner| memory.loans.neighbours.is_alive(owner);
-        self.each_owner(|owner| {
-            is_alive(owner).then_some(()).ok_or("that process has ended".into())
-        })
-    }
-
-    /// Fails unless every owner of borrowed memory comes back with the `party`, or is back.
-    pub fn check_owners(&self, memory: &Memory, party: &[u32]) -> Result<(), Cause> {
-        let check = |owner| memory.loans.neighbours.check_is_whole(owner);
-        self.each_owner(|owner| if party.contains(&owner) { Ok(()) } else { check(owner) })
-    }
-
-    /// Maps the borrowed memory that is not mapped.
-    pub fn attach(&mut self, memory: &Memory) -> Result<(), Cause> {
-        if self.borrowed.is_empty() {
-            return Ok(());
-        }
-        let (driver, neighbours) = (memory.driver, memory.loans.neighbours);
-        let borrow = |what: Shareable| {
-            neighbours.borrow_again(what).map_err(|why| Cause::Owner { owner: what.pid, why })
-        };
-        memory.in_any_context(|| {
-            self.borrowed.iter_mut().try_for_each(|(what, block)| {
-                block
-                    .restore_from(driver, || Ok::<_, Cause>(driver.import(borrow(*what)?.as_fd())?))
-            })
-        })?;
-        neighbours.replace_descriptors(&self.borrowed_handles(), &borrow)
-    }
-
     /// Releases the saved memory that is still on the GPU, and keeps its addresses.
     pub fn unmap(&mut self, memory: &Memory) -> Result<(), Cause> {
         // A resume that failed has left it pinned.
@@ -286,7 +239,8 @@ impl Stash {
         for block in memory.blocks() {
             by_device.entry(block.device()).or_default().push(block);
         }
-        (self.borrowed, self.exported) = (memory.borrowed_blocks()?, memory.exported_handles());
+        self.borrowed = Borrowings(memory.borrowed_blocks()?);
+        self.exported = memory.exported_handles();
         let contexts = memory.contexts.live()?;
         let streams = config.streams.unwrap_or_else(|| placement::default_streams(by_device.len()));
         let is_shared = self.keeper.is_some() && config.store.is_none();
@@ -328,7 +282,7 @@ impl Stash {
     }
 
     fn drop_parts(&mut self, driver: &Driver) {
-        self.borrowed.clear();
+        self.borrowed = Borrowings::default();
         self.discarded_late.clear();
         for part in std::mem::take(&mut self.parts).into_values() {
             close_windows(driver, part.blocks);
@@ -336,21 +290,6 @@ impl Stash {
         for device in self.retained.drain(..) {
             let _ = insist(|| driver.cuDevicePrimaryCtxRelease_v2(device));
         }
-    }
-
-    fn borrowed_handles(&self) -> BTreeSet<(u32, u64)> {
-        let exports = self.borrowed.iter().filter(|(what, _)| what.is_export());
-        exports.map(|(what, _)| (what.pid, what.id)).collect()
-    }
-
-    fn owners(&self) -> BTreeSet<u32> {
-        self.borrowed.iter().map(|(what, _)| what.pid).collect()
-    }
-
-    fn each_owner(&self, work: impl Fn(u32) -> Result<(), String>) -> Result<(), Cause> {
-        self.owners()
-            .into_iter()
-            .try_for_each(|owner| work(owner).map_err(|why| Cause::Owner { owner, why }))
     }
 
     fn each_device(
@@ -370,12 +309,6 @@ impl Stash {
         self.traffic = total.into_inner();
         Ok(())
     }
-}
-
-/// Stands in for a descriptor of the application's, which would keep the memory on the GPU.
-fn placeholder(_: Shareable) -> Result<OwnedFd, Cause> {
-    memfd_create("gpuckpt-suspended", MemfdFlags::CLOEXEC)
-        .map_err(|errno| Cause::Host { what: "a descriptor".into(), source: errno.into() })
 }
 
 /// A window that stays open costs no byte of the application's, so that fails no command.

@@ -50,26 +50,49 @@ impl ImageFile {
         Self { path: folder.join(self.path.file_name().unwrap_or_default()), origin: self.origin }
     }
 
-    pub fn create(&self, index: &Index) -> Result<Writer, Cause> {
-        Writer::create(&self.path, self.origin, index).map_err(self.cannot_write())
+    pub fn create(&self, index: &Index) -> Result<Open<'_, Writer>, Cause> {
+        let file = Writer::create(&self.path, self.origin, index);
+        Ok(Open { file: file.map_err(cannot_write(&self.path))?, path: &self.path })
     }
 
     /// Fails unless it is the very file that was written.
-    pub fn open(&self) -> Result<Reader, Cause> {
-        let reader = Reader::open(&self.path).and_then(|reader| match reader.contents.origin {
+    pub fn open(&self) -> Result<Open<'_, Reader>, Cause> {
+        let file = Reader::open(&self.path).and_then(|reader| match reader.contents.origin {
             origin if origin == self.origin => Ok(reader),
             origin => Err(Defect::Foreign(origin.pid)),
         });
-        reader.map_err(self.cannot_read())
+        Ok(Open { file: file.map_err(cannot_read(&self.path))?, path: &self.path })
+    }
+}
+
+/// A reader or a writer whose failures name its file.
+pub(crate) struct Open<'a, T> {
+    file: T,
+    path: &'a Path,
+}
+
+impl Open<'_, Reader> {
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Cause> {
+        self.file.read(offset, bytes).map_err(cannot_read(self.path))
+    }
+}
+
+impl Open<'_, Writer> {
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Cause> {
+        self.file.write(offset, bytes).map_err(cannot_write(self.path))
     }
 
-    pub fn cannot_write(&self) -> impl Fn(io::Error) -> Cause {
-        |source| Cause::Write { path: self.path.clone(), source }
+    pub fn finish(self) -> Result<(), Cause> {
+        self.file.finish().map_err(cannot_write(self.path))
     }
+}
 
-    pub fn cannot_read(&self) -> impl Fn(Defect) -> Cause {
-        |source| Cause::Read { path: self.path.clone(), source }
-    }
+fn cannot_write(path: &Path) -> impl Fn(io::Error) -> Cause {
+    |source| Cause::Write { path: path.into(), source }
+}
+
+fn cannot_read(path: &Path) -> impl Fn(Defect) -> Cause {
+    |source| Cause::Read { path: path.into(), source }
 }
 
 /// Tells this process from one with the same pid: in another container, at another time, or

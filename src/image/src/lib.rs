@@ -9,6 +9,7 @@ mod reader;
 mod reclaim;
 mod room;
 mod shared;
+mod threads;
 mod writer;
 
 pub use buffer::HostBuffer;
@@ -19,4 +20,5 @@ pub use reader::{EXTENSION, Reader};
 pub use reclaim::{take_back, zero_pages};
 pub use room::Room;
 pub use shared::SharedBuffer;
+pub use threads::{share_out, side_by_side};
 pub use writer::Writer;

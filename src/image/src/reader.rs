@@ -1,13 +1,11 @@
 //! Reads an image file from many threads, and checks every byte.
 
-use crate::{Contents, Defect, HostBuffer, disk::Disk, format::HEADER_BYTES};
+use crate::{Contents, Defect, HostBuffer, disk::Disk, format::HEADER_BYTES, share_out};
 use std::{
     fs::File,
     io::{BufReader, Seek, SeekFrom},
     os::unix::fs::{FileExt, OpenOptionsExt},
     path::Path,
-    sync::Mutex,
-    thread,
 };
 
 /// How an image file's name ends.
@@ -52,10 +50,10 @@ impl Reader {
     /// Reads every tile.
     pub fn verify(&self) -> Result<(), Defect> {
         let index = &self.contents.index;
-        let ranges = Mutex::new(index.stored().map(|tile| tile.range(index.tile_size)));
-        on_many_threads(|| {
+        let ranges = index.stored().map(|tile| tile.range(index.tile_size));
+        share_out(THREADS, ranges, |mut ranges| {
             let mut buffer = HostBuffer::new(index.tile_size, None)?;
-            each(&ranges).try_for_each(|range| self.read(range.start, &mut buffer[..range.len()]))
+            (&mut ranges).try_for_each(|range| self.read(range.start, &mut buffer[..range.len()]))
         })
     }
 
@@ -63,25 +61,12 @@ impl Reader {
     pub fn load(&self, node: Option<usize>) -> Result<HostBuffer, Defect> {
         let index = &self.contents.index;
         let mut image = HostBuffer::new(index.image_bytes(), node)?;
-        let parts = Mutex::new(index.stored().scan(&mut image[..], |rest, tile| {
+        let parts = index.stored().scan(&mut image[..], |rest, tile| {
             Some((tile.offset, rest.split_off_mut(..tile.range(index.tile_size).len())?))
-        }));
-        on_many_threads(|| each(&parts).try_for_each(|(offset, part)| self.read(offset, part)))?;
-        drop(parts);
+        });
+        share_out(THREADS, parts, |mut parts| {
+            (&mut parts).try_for_each(|(offset, part)| self.read(offset, part))
+        })?;
         Ok(image)
     }
-}
-
-/// The items that this thread gets of those that several share.
-fn each<I: Iterator>(shared: &Mutex<I>) -> impl Iterator<Item = I::Item> {
-    std::iter::from_fn(|| shared.lock().ok()?.next())
-}
-
-fn on_many_threads(read: impl Fn() -> Result<(), Defect> + Sync) -> Result<(), Defect> {
-    thread::scope(|scope| {
-        let start = |_| thread::Builder::new().spawn_scoped(scope, &read).ok();
-        let helpers = Vec::from_iter((1..THREADS).filter_map(start));
-        let results = helpers.into_iter().map(|helper| helper.join().expect("it does not panic"));
-        std::iter::once(read()).chain(results).collect()
-    })
 }

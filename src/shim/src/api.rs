@@ -1,10 +1,10 @@
 //! The functions of `include/gpuckpt.h`.
 
 use crate::{
+    alarm::{IsInTheWay, Way},
     commands, contained,
     ptr::Ptr,
     runtime,
-    wake::{IsInTheWay, Way},
 };
 use gpuckpt_control::{Absence, Client, ClientError, Failure, Request, Resume, Status, Suspend};
 use gpuckpt_cuda::Span;

@@ -1,12 +1,12 @@
 //! Answers requests: those on the socket, the signals', and the application's own.
 
 use crate::{
+    alarm::Way,
     contained,
     member::{Member, Terms},
     report,
     runtime::{self, Runtime},
     say, settings, sharing, signals,
-    wake::Way,
 };
 use gpuckpt_control::{Absence, Answer, Caller, ClientError, Failure, Reply, Request, Status};
 use gpuckpt_group::{Choice, Steps, ask_nvidia_smi, carry_out, choose, with_room};

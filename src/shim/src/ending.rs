@@ -3,7 +3,7 @@
 //! Its signal handlers and exit handlers may call CUDA, or need a thread that is parked. So at the
 //! first sign of an end it is resumed, and if that cannot be done, its driver calls fail.
 
-use crate::{commands, contained, gate, lookup::real_dlsym, runtime, signals, signals::Signal};
+use crate::{commands, contained, gate, lookup::real_dlsym, runtime, signal_name::Signal, signals};
 use gpuckpt_control::{Request, State};
 use libc::{c_int, c_void, siginfo_t};
 use std::{

@@ -5,7 +5,7 @@
 //! counts. With a fence on both sides, at least one sees the other. While `STATE` is 0 the
 //! trampoline leaves its fence out, and the closer has the kernel run one on every thread instead.
 
-use crate::{contained, ending, per_thread, wake::Waiter};
+use crate::{alarm::Waiter, contained, ending, per_thread};
 use parking_lot::Mutex;
 use rustix::thread::{MembarrierCommand, futex, membarrier};
 use std::{

@@ -6,6 +6,7 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
 compile_error!("gpuckpt needs x86-64 Linux with glibc");
 
+mod alarm;
 mod api;
 mod commands;
 mod descriptors;
@@ -25,6 +26,7 @@ mod report;
 mod runtime;
 mod settings;
 mod sharing;
+mod signal_name;
 mod signals;
 mod trampoline;
 mod wake;

@@ -1,19 +1,16 @@
 //! This process's part in a command: it turns a coordinator's steps into the engine's.
 
 use crate::{
+    alarm::{self, Alarm, Way},
     hand_over, polling, report,
     runtime::Runtime,
-    settings,
-    wake::{self, Alarm, Way},
+    settings, wake,
 };
 use gpuckpt_control::{Failure, Mark, Reply, Request, Resume, Step, Suspend};
 use gpuckpt_cuda::{GpuPair, Uuid};
 use gpuckpt_engine::{Command, Error, Options, Session, Spare, Stage, State};
-use gpuckpt_group::{Turn, ask_nvidia_smi};
-use std::{
-    sync::OnceLock,
-    time::{Duration, Instant},
-};
+use gpuckpt_group::Turn;
+use std::time::{Duration, Instant};
 
 /// What a command that the process gives itself sets beside its request.
 #[derive(Default)]
@@ -85,15 +82,18 @@ impl Member {
         if terms.wanted.is_some_and(|wanted| !wanted()) {
             return Err(Failure::refusal("the command is no longer wanted"));
         }
-        let earlier_alarm = (session.stage() > Stage::Locked).then(wake::alarm);
+        let earlier_alarm = (session.stage() > Stage::Locked).then(alarm::get);
         let checks = settings::get().check_room;
         if let Request::Suspend(Suspend { wake, keep_context, .. }) = *request {
             let unwished = terms.way.map_or(Alarm::None, |_| Alarm::InTheWay);
             let alarm = if wake { Alarm::Any } else { unwished };
             if alarm != Alarm::None && checks && !keep_context {
-                check_can_wake()?;
+                wake::check_is_possible()?;
             }
-            wake::set_alarm(runtime, alarm, terms.way);
+            if alarm != Alarm::None {
+                wake::start(runtime);
+            }
+            alarm::set(alarm, terms.way);
         }
         let checks_host =
             checks && !matches!(request, Request::Suspend(Suspend { force: true, .. }));
@@ -136,7 +136,7 @@ impl Member {
             Step::Drain { patience_ms, admit } => {
                 let stalled =
                     session.drain(timeout.min(Duration::from_millis(patience_ms.into())), admit);
-                if session.stage() == Stage::Locked && wake::alarm() != Alarm::None {
+                if session.stage() == Stage::Locked && alarm::get() != Alarm::None {
                     polling::prepare(self.runtime);
                 }
                 self.is_at_work = matches!(stalled, Ok(Some(_)));
@@ -165,14 +165,14 @@ impl Member {
     pub fn leave(&mut self, error: Option<String>) -> Reply {
         let lifecycle = &self.runtime.lifecycle;
         if let Some(alarm) = self.earlier_alarm.take().filter(|_| error.is_some()) {
-            wake::set_alarm(self.runtime, alarm, None);
+            alarm::set(alarm, None);
         }
         // A process that turns out not to be idle has not failed.
         let error = error.filter(|_| !(self.is_unasked && self.is_at_work));
         let now = self.session.take().map_or_else(
             || lifecycle.snapshot(),
             |session| {
-                session.leave(|now| wake::settle(now.state == State::Suspended && !now.harmed))
+                session.leave(|now| alarm::settle(now.state == State::Suspended && !now.harmed))
             },
         );
         self.turns.clear();
@@ -184,20 +184,6 @@ impl Member {
         lifecycle.set_last_error(status.last_error.clone());
         Reply::Status(status)
     }
-}
-
-/// A process that wakes has to find out by itself whether the GPU has room.
-fn check_can_wake() -> Result<(), Failure> {
-    static ANSWERED: OnceLock<()> = OnceLock::new();
-    if ANSWERED.get().is_none() {
-        ask_nvidia_smi(&[]).map_err(|why| {
-            let remedy = "put a working nvidia-smi on its PATH, or keep the context";
-            let why = format!("it could not check for room to wake in, since {why}; {remedy}");
-            Failure::with_code(format!("check failed: {why}"), Failure::NOT_SUPPORTED)
-        })?;
-    }
-    ANSWERED.get_or_init(|| ());
-    Ok(())
 }
 
 /// A folder that cannot be used gets a warning, since a process must stay resumable without it.

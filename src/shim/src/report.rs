@@ -1,10 +1,10 @@
 //! Puts what the engine knows into the control protocol's terms.
 
 use crate::{
+    alarm::{self, Alarm},
     gate,
     runtime::Runtime,
     settings, signals,
-    wake::{self, Alarm},
 };
 use gpuckpt_control::{
     Allocation, Failure, GpuNeed, HostRoom, Inspection, KeeperUse, LeftToDriver, Needs,
@@ -54,7 +54,7 @@ pub fn status(runtime: &Runtime, now: Snapshot) -> Status {
         phase: now.phase.map(|phase| phase.to_string()),
         copied_bytes: now.copied_bytes,
         context_kept: now.state == engine::State::Suspended && !now.checkpointed,
-        wakes: now.state == engine::State::Suspended && wake::alarm() == Alarm::Any,
+        wakes: now.state == engine::State::Suspended && alarm::get() == Alarm::Any,
         discardable_bytes: runtime
             .memory
             .marked()

@@ -1,6 +1,6 @@
 //! The `GPUCKPT_*` variables. A bad one gets a line on stderr, and its default.
 
-use crate::{say, signals::Signal};
+use crate::{say, signal_name::Signal};
 use gpuckpt_control::units;
 use gpuckpt_engine::{Config, KeepImage};
 use std::{path::PathBuf, sync::LazyLock, time::Duration};

@@ -20,7 +20,7 @@ pub(crate) fn gpu_file(process: Target) -> Option<String> {
 
 /// Whether its session began outside its pid namespace, where the kernel shows the leader as 0.
 fn has_foreign_session(process: Target) -> bool {
-    process.status_field("NSsid:").is_some_and(|ids| ids.split_whitespace().last() == Some("0"))
+    process.sessions().last() == Some(&0)
 }
 
 /// Lists every obstacle in the `tree`. The processes that are `to_be_freed` may still hold the GPU.

@@ -84,7 +84,6 @@ fn describe(job: &Take, monitors: &[u32]) -> io::Result<Manifest> {
         Ok(Member { pid: own_pid(&status.pid)?, socket: Target(status.pid).socket_name()? })
     };
     let owner = fs::metadata(Target(job.members[0].pid).path(""))?;
-    let session = job.root.status_field("NSsid:").unwrap_or_default();
     let mut id = [0; 16];
     getrandom(&mut id, GetRandomFlags::empty())?;
     Ok(Manifest {
@@ -99,7 +98,7 @@ fn describe(job: &Take, monitors: &[u32]) -> io::Result<Manifest> {
         images: Vec::new(),
         monitors: monitors.iter().map(own_pid).collect::<io::Result<_>>()?,
         ids: Vec::new(),
-        shell_job: session.split_whitespace().next() != Some(&job.root.0.to_string()),
+        shell_job: job.root.sessions().first() != Some(&job.root.0),
         saves_tcp: false,
         terminal: false,
         outlets: Vec::new(),

@@ -1,10 +1,12 @@
 //! `gpuckpt image`, which needs no GPU.
 
 use crate::Output;
-use gpuckpt_control::{Failure, units::plain};
+use gpuckpt_control::{
+    Failure,
+    units::{Bytes, plain},
+};
 use gpuckpt_image::{Contents, EXTENSION, Form, Reader, VERSION};
 use gpuckpt_snapshot::Folder;
-use indicatif::HumanBytes;
 use serde_json::json;
 use std::{
     fs,
@@ -59,7 +61,7 @@ fn entry(file: &Path, contents: &Contents, verified: bool) -> Output {
         "file_bytes": size,
         "verified": verified,
     });
-    let [raw, filled, coded, size] = [raw, filled, coded, size].map(HumanBytes);
+    let [raw, filled, coded, size] = [raw, filled, coded, size].map(Bytes);
     let rows = [
         ("file", plain(&file.display().to_string())),
         ("of", format!("process {}, device {}", origin.pid, origin.device)),

@@ -7,10 +7,9 @@ use crate::{
 };
 use gpuckpt_control::{
     Failure, Target,
-    units::{self, plain},
+    units::{self, Bytes, plain},
 };
 use gpuckpt_keeper::{Booking, Place, Status};
-use indicatif::HumanBytes;
 use serde_json::json;
 use std::{
     env,
@@ -74,10 +73,10 @@ fn stage(path: &Path, files: Vec<PathBuf>) -> Result<Status, String> {
 }
 
 fn describe(status: &Status) -> String {
-    let [staged, budget] = [status.staged_bytes(), status.budget_bytes].map(HumanBytes);
+    let [staged, budget] = [status.staged_bytes(), status.budget_bytes].map(Bytes);
     let mut rows = vec![("pid", status.pid.to_string())];
     rows.extend(
-        status.gpus.iter().map(|gpu| ("GPU", format!("{} of {}", HumanBytes(gpu.bytes), gpu.uuid))),
+        status.gpus.iter().map(|gpu| ("GPU", format!("{} of {}", Bytes(gpu.bytes), gpu.uuid))),
     );
     rows.push(("staged", format!("{staged} of {budget}")));
     for image in &status.images {
@@ -85,7 +84,7 @@ fn describe(status: &Status) -> String {
             Some(file) => plain(&file.display().to_string()),
             None => format!("process {}", image.pid.unwrap_or_default()),
         };
-        let (size, pinned) = (HumanBytes(image.bytes), HumanBytes(image.pinned_bytes));
+        let (size, pinned) = (Bytes(image.bytes), Bytes(image.pinned_bytes));
         rows.push(("image", format!("{size}, {pinned} pinned: {whose}")));
     }
     render::table(&rows)

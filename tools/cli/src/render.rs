@@ -2,9 +2,9 @@
 
 use crate::nvml::Usage;
 use gpuckpt_control::{
-    Allocation, Inspection, KeeperUse, State, Status, Timing, Trigger, units::plain,
+    Allocation, Inspection, KeeperUse, State, Status, Timing, Trigger,
+    units::{Bytes, plain},
 };
-use indicatif::HumanBytes;
 use std::fmt::Display;
 
 /// What a suspend or a resume did.
@@ -25,9 +25,9 @@ pub fn status(status: &Status) -> String {
     let mut rows = vec![
         ("pid", status.pid.to_string()),
         ("state", state(status)),
-        ("held by gpuckpt", HumanBytes(status.tracked_bytes).to_string()),
-        ("left to the driver", format!("{} and the context", HumanBytes(status.driver_bytes))),
-        ("host image", HumanBytes(status.image_bytes).to_string()),
+        ("held by gpuckpt", Bytes(status.tracked_bytes).to_string()),
+        ("left to the driver", format!("{} and the context", Bytes(status.driver_bytes))),
+        ("host image", Bytes(status.image_bytes).to_string()),
         ("suspend signal", trigger(&status.suspend_signal)),
         ("resume signal", trigger(&status.resume_signal)),
         ("cuda-checkpoint", if status.stock_safe { "safe" } else { "not safe now" }.into()),
@@ -36,7 +36,7 @@ pub fn status(status: &Status) -> String {
     ];
     rows.extend(
         (status.discardable_bytes > 0)
-            .then(|| ("discardable", HumanBytes(status.discardable_bytes).to_string())),
+            .then(|| ("discardable", Bytes(status.discardable_bytes).to_string())),
     );
     rows.extend(status.image_files.iter().map(|file| ("image file", plain(file))));
     for (label, last) in
@@ -55,7 +55,7 @@ pub fn table(rows: &[(&str, String)]) -> String {
 
 pub fn inspection(inspection: &Inspection, usage: Option<Usage>) -> String {
     let row = |label: &str, device: &dyn Display, size: &dyn Display, rest: &dyn Display| {
-        format!("{label:28}{device:>4}{:>13}  {rest}", size.to_string()).trim_end().to_owned()
+        format!("{label:28}{device:>4}{size:>13}  {rest}").trim_end().to_owned()
     };
     let mut lines = vec![status(&inspection.status), String::new()];
     lines.push(row("ON THE FAST PATH", &"GPU", &"SIZE", &"UPLOADED BY THE HOST"));
@@ -64,7 +64,7 @@ pub fn inspection(inspection: &Inspection, usage: Option<Usage>) -> String {
         lines.push(row(
             &format!("{kind:11}{address:#x}"),
             device,
-            &HumanBytes(*mapped_bytes),
+            &Bytes(*mapped_bytes),
             &uploads(allocation),
         ));
     }
@@ -73,13 +73,13 @@ pub fn inspection(inspection: &Inspection, usage: Option<Usage>) -> String {
     }
     lines.extend([String::new(), row("LEFT TO THE DRIVER", &"GPU", &"SIZE", &"COUNT")]);
     for left in &inspection.left_to_driver {
-        lines.push(row(&left.reason, &left.device, &HumanBytes(left.bytes), &left.count));
+        lines.push(row(&left.reason, &left.device, &Bytes(left.bytes), &left.count));
     }
     match usage {
         Some(Usage { total, context }) => lines.extend([
-            row("contexts and code", &"", &HumanBytes(context), &""),
+            row("contexts and code", &"", &Bytes(context), &""),
             String::new(),
-            row("IN ALL", &"", &HumanBytes(total), &""),
+            row("IN ALL", &"", &Bytes(total), &""),
         ]),
         None if inspection.status.state == State::Running => {
             lines.push(row(
@@ -101,8 +101,7 @@ pub fn list(rows: &[(Status, String)]) -> String {
     }
     let mut lines = vec![format!("{:>8}  {:11}{:>12}  COMMAND", "PID", "STATE", "MEMORY")];
     for (status, command) in rows {
-        let (state, size) =
-            (status.state.to_string(), HumanBytes(status.tracked_bytes).to_string());
+        let (state, size) = (status.state.to_string(), Bytes(status.tracked_bytes));
         lines.push(format!("{:>8}  {state:11}{size:>12}  {}", status.pid, plain(command)));
     }
     lines.join("\n")
@@ -135,12 +134,11 @@ fn keeper(keeper: &KeeperUse) -> String {
 }
 
 fn moved(timing: &Timing) -> String {
-    format!("{} in {:.3} s", HumanBytes(timing.bytes), timing.seconds)
+    format!("{} in {:.3} s", Bytes(timing.bytes), timing.seconds)
 }
 
 fn traffic(timing: &Timing) -> String {
-    let [raw, skipped, sent] =
-        [timing.bytes, timing.skipped_bytes, timing.sent_bytes].map(HumanBytes);
+    let [raw, skipped, sent] = [timing.bytes, timing.skipped_bytes, timing.sent_bytes].map(Bytes);
     let extras = [
         (timing.discarded_bytes, "discarded"),
         (timing.keeper_bytes, "by the keeper"),
@@ -148,7 +146,7 @@ fn traffic(timing: &Timing) -> String {
     ];
     let extras = extras.iter().filter(|(bytes, _)| *bytes > 0);
     let extras =
-        String::from_iter(extras.map(|&(bytes, what)| format!(", {} {what}", HumanBytes(bytes))));
+        String::from_iter(extras.map(|&(bytes, what)| format!(", {} {what}", Bytes(bytes))));
     format!("{raw} raw, {skipped} skipped, {sent} sent{extras}")
 }
 
@@ -159,7 +157,7 @@ fn phases(timing: &Timing) -> String {
 }
 
 fn uploads(allocation: &Allocation) -> String {
-    let bytes = HumanBytes(allocation.uploads.iter().map(|upload| upload.size).sum());
+    let bytes = Bytes(allocation.uploads.iter().map(|upload| upload.size).sum());
     match &allocation.uploads[..] {
         [] => "-".into(),
         [only] => format!("{bytes} at offset {:#x}", only.offset),

@@ -3,10 +3,12 @@
 use crate::{
     Output, arguments::RestoreArguments, changes::carry_out, nvml, progress, values::Source,
 };
-use gpuckpt_control::{Failure, Request, Status, Target, units::plain};
+use gpuckpt_control::{
+    Failure, Request, Status, Target,
+    units::{Bytes, plain},
+};
 use gpuckpt_group::Choice;
 use gpuckpt_snapshot::{Folder, Restore, Take};
-use indicatif::HumanBytes;
 use serde_json::json;
 use std::{
     fs::File,
@@ -93,7 +95,7 @@ pub fn push(folder: PathBuf, url: &str) -> Result<Output, Failure> {
     .map_err(|error| Failure::refusal(format!("cannot push to {url}: {}", reason(&*error))))?;
     let seconds = start.elapsed().as_secs_f64();
     Ok(Output {
-        text: format!("pushed {} to {} in {seconds:.3} s", HumanBytes(bytes), plain(url)),
+        text: format!("pushed {} to {} in {seconds:.3} s", Bytes(bytes), plain(url)),
         json: json!({ "id": id, "url": url, "bytes": bytes, "seconds": seconds }),
     })
 }

@@ -42,6 +42,7 @@ def resume(
     timeout: float | None = None,
 ) -> Status:
     """Bring the process back. If the GPU is full, wait so many seconds for room."""
+    # The library could wait too, but nothing would interrupt that.
     deadline = time.monotonic() + wait
     while True:
         try:

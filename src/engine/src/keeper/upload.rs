@@ -9,13 +9,12 @@ use crate::{
     block::{Block, View},
     plan,
     transfer::{Feed, Frontier, fill},
-    workers::side_by_side,
 };
 use gpuckpt_cuda::{
     Access, Address, AllocationProp, CallError, Direct, HANDLE_TYPE_DESCRIPTOR, Span, Stream,
     insist,
 };
-use gpuckpt_image::{Index, SharedBuffer};
+use gpuckpt_image::{Index, SharedBuffer, side_by_side};
 use parking_lot::Mutex;
 use std::{
     ops::Range,

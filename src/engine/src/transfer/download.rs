@@ -5,7 +5,7 @@ use crate::{
     Cause, Traffic,
     buffers::{Buffers, parts},
     plan::{self, Chunk},
-    store::{ImageFile, new_id},
+    store::{ImageFile, Open, new_id},
     surveyor::Surveyor,
     timeline::{self, Track},
 };
@@ -127,11 +127,7 @@ impl Transfer {
         let chunk_size = self.config.chunk_size;
         let lanes_for = |chunks: &[Chunk]| self.max_streams.min(chunks.len());
         let ring_lanes = lanes_for(&plan::chunks(&self.index, chunk_size, |_| true));
-        let writer = self
-            .file
-            .as_ref()
-            .map(|file| file.create(&self.index).map(|open| (file, open)))
-            .transpose()?;
+        let writer = self.file.as_ref().map(|file| file.create(&self.index)).transpose()?;
         let in_memory = if writer.is_some() { 0 } else { self.index.image_bytes() };
         buffers.resize(in_memory, ring_lanes * SLOTS_PER_LANE * chunk_size)?;
 
@@ -152,9 +148,7 @@ impl Transfer {
                     let _stretch = timeline::begin(track, "chunk", chunk.range.len());
                     let bytes = &lane.slot()?[..chunk.range.len()];
                     match &writer {
-                        Some((file, open)) => {
-                            open.write(chunk.range.start, bytes).map_err(file.cannot_write())?
-                        }
+                        Some(file) => file.write(chunk.range.start, bytes)?,
                         None => copy_uncached(part, bytes),
                     }
                     copied.fetch_add(chunk.raw_bytes(), Relaxed);
@@ -174,7 +168,7 @@ impl Transfer {
             }
         };
         self.run(&mut buffers.ring, buffers.node, traffic.streams, || Ok(()), copy)?;
-        writer.map_or(Ok(()), |(file, open)| open.finish().map_err(file.cannot_write()))?;
+        writer.map_or(Ok(()), Open::finish)?;
         Ok(traffic)
     }
 }

@@ -4,7 +4,7 @@ use super::frontier::Frontier;
 use crate::{
     Cause,
     plan::Chunk,
-    store::ImageFile,
+    store::Open,
     timeline::{self, Track},
 };
 use gpuckpt_codec::{Job, Kernels};
@@ -22,7 +22,7 @@ const DECODE_BATCH: usize = 64;
 pub(crate) struct Feed<'a> {
     queue: Mutex<&'a [Chunk<'a>]>,
     image: &'a [u8],
-    file: Option<(&'a ImageFile, Reader)>,
+    file: Option<Open<'a, Reader>>,
     kernels: Option<&'a Kernels>,
     frontier: &'a Frontier,
     /// The driver holds every other call while it pins, and its lock is not fair. This one is.
@@ -36,7 +36,7 @@ impl<'a> Feed<'a> {
     pub fn new(
         chunks: &'a [Chunk<'a>],
         image: &'a [u8],
-        file: Option<(&'a ImageFile, Reader)>,
+        file: Option<Open<'a, Reader>>,
         kernels: Option<&'a Kernels>,
         frontier: &'a Frontier,
         copied: &'a AtomicU64,
@@ -119,9 +119,7 @@ impl<'a> Feed<'a> {
             let slot = &mut lane.slot()?[..chunk.range.len()];
             let is_mapped = RwLockReadGuard::unlocked(&mut turn, || {
                 match &self.file {
-                    Some((file, open)) => {
-                        open.read(chunk.range.start, slot).map_err(file.cannot_read())?
-                    }
+                    Some(file) => file.read(chunk.range.start, slot)?,
                     None => stager.copy(slot, &self.image[chunk.range.clone()]),
                 }
                 Ok::<_, Cause>(self.frontier.wait_for(chunk.end()))

@@ -10,13 +10,10 @@ pub(crate) use feed::Feed;
 pub(crate) use frontier::Frontier;
 pub(crate) use upload::fill;
 
-use crate::{
-    Cause, Config, ImageId, placement, plan, store::ImageFile, surveyor::Surveyor,
-    workers::side_by_side,
-};
+use crate::{Cause, Config, ImageId, placement, plan, store::ImageFile, surveyor::Surveyor};
 use gpuckpt_codec::{Compiled, Kernels};
 use gpuckpt_cuda::{Address, Context, Device, Driver, Lane, Ring, Span, Stream, insist};
-use gpuckpt_image::Index;
+use gpuckpt_image::{Index, side_by_side};
 use rangemap::RangeSet;
 
 /// One device's copy, out and back in.

@@ -1,7 +1,8 @@
 //! Moves the image of a suspended process, which needs no GPU.
 
 use super::Transfer;
-use crate::{Cause, buffers::Buffers, store::ImageFile, workers::side_by_side};
+use crate::{Cause, buffers::Buffers, store::ImageFile};
+use gpuckpt_image::side_by_side;
 use parking_lot::Mutex;
 use std::{
     path::Path,
@@ -18,7 +19,9 @@ impl Transfer {
     pub fn find_file(&mut self, folder: Option<&Path>) -> Result<(), Cause> {
         let Some(file) = &mut self.file else { return Ok(()) };
         let found = folder.map_or_else(|| file.clone(), |folder| file.moved_to(folder));
-        found.open().map(|_| *file = found)
+        found.open()?;
+        *file = found;
+        Ok(())
     }
 
     /// Writes the image to a file in `folder`, from host memory or from another file.
@@ -34,8 +37,7 @@ impl Transfer {
         let (mut index, size) = (self.index.clone(), self.index.tile_size);
         index.tiles.iter_mut().for_each(|tile| tile.kept = false);
         index.lay_out();
-        let source =
-            self.file.as_ref().map(|file| file.open().map(|open| (file, open))).transpose()?;
+        let source = self.file.as_ref().map(ImageFile::open).transpose()?;
         let file = ImageFile::new(folder, self.device)?;
         let writer = file.create(&index)?;
         let queue = Mutex::new(self.index.stored().zip(index.stored()));
@@ -44,21 +46,18 @@ impl Transfer {
             for (old, new) in std::iter::from_fn(|| queue.lock().next()) {
                 let range = old.range(size);
                 let bytes = match &source {
-                    Some((file, reader)) => {
-                        let slot = &mut slot[..range.len()];
-                        reader
-                            .read(range.start, slot)
-                            .map_err(file.cannot_read())
-                            .map(|()| &*slot)?
+                    Some(source) => {
+                        source.read(range.start, &mut slot[..range.len()])?;
+                        &slot[..range.len()]
                     }
                     None => &image[range],
                 };
-                writer.write(new.offset, bytes).map_err(file.cannot_write())?;
+                writer.write(new.offset, bytes)?;
                 copied.fetch_add(size as u64, Relaxed);
             }
             Ok::<_, Cause>(())
         })?;
-        writer.finish().map_err(file.cannot_write())?;
+        writer.finish()?;
         drop((queue, source));
         (self.index, self.file) = (index, Some(file));
         buffers.empty()

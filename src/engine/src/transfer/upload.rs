@@ -5,6 +5,7 @@ use crate::{
     Cause, Traffic,
     buffers::Buffers,
     placement, plan,
+    store::ImageFile,
     timeline::{self, Track},
 };
 use gpuckpt_cuda::{Address, CallError, Driver, Lane, Span, Stream, across_mappings};
@@ -37,8 +38,7 @@ impl Transfer {
             copied.fetch_add(traffic.filled, Relaxed);
             Ok(())
         };
-        let reader =
-            self.file.as_ref().map(|file| file.open().map(|open| (file, open))).transpose()?;
+        let reader = self.file.as_ref().map(ImageFile::open).transpose()?;
         let is_direct = reader.is_none()
             && self.config.direct.unwrap_or_else(|| {
                 traffic.sent >= MIN_DIRECT && placement::has_too_few_cores_for_the_ring()

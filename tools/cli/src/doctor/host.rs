@@ -61,7 +61,7 @@ fn usable_cores(count: usize) -> Finding {
 }
 
 fn lock_limit(limit: Option<u64>) -> Finding {
-    let found = limit.map_or("unlimited".into(), |bytes| format!("{} KiB", bytes >> 10));
+    let found = limit.map_or("unlimited".into(), |bytes| Bytes(bytes).to_string());
     Finding::ok("lock limit", found).unless(
         limit.is_some_and(|bytes| bytes < USUAL_LOCK_LIMIT),
         Level::Note,
