@@ -1,5 +1,5 @@
-/* Suspends and resumes a CUDA process. Link with -lgpuckpt, ahead of any CUDA library, or find these
- * names with dlsym(RTLD_DEFAULT, ...) in a program that `gpuckpt run` has started.
+/* Suspends and resumes a CUDA process. Link with "$(gpuckpt lib-path)", ahead of any CUDA library,
+ * or find these names with dlsym(RTLD_DEFAULT, ...) in a program that `gpuckpt run` has started.
  *
  * Every call is thread-safe. One that returns int gives a gpuckpt_result. Unless `reply` is NULL, it
  * also gets the JSON that the command would print, a status or an error, which the caller must free().

@@ -137,6 +137,12 @@ def spawn():
 
 
 @pytest.fixture
+def begin(spawn):
+    """Starts the gpuckpt command, and does not wait for it."""
+    return lambda *words: spawn(product.COMMAND, *map(str, words), preload=False)
+
+
+@pytest.fixture
 def servers(tmp_path):
     if not criu_works():
         pytest.skip("this needs root, and CRIU 4 on the PATH or in GPUCKPT_CRIU")

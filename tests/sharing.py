@@ -33,10 +33,28 @@ def share(owner, borrower, size=SIZE):
     return buffer, buffer._replace(address=address)
 
 
+def share_event(owner, borrower):
+    """Returns an event as the owner and as the borrower see it."""
+
+    def export(cu):
+        event, handle = cu.get("cuEventCreate", 6), IpcHandle()
+        cu.cuIpcGetEventHandle(ctypes.byref(handle), event)
+        return event, bytes(handle)
+
+    event, name = owner(export)
+    return event, borrower(
+        lambda cu: cu.get("cuIpcOpenEventHandle", IpcHandle.from_buffer_copy(name))
+    )
+
+
+def make_exportable(cu, seed=1):
+    cu.handle = cu.create(6 * MiB, handle_types=1)
+    return cu.fill(cu.map(cu.reserve(6 * MiB), 6 * MiB, cu.handle), 6 * MiB, seed)
+
+
 def export_handle(cu):
     """The program keeps the handle and the descriptor, as PyTorch does."""
-    cu.handle = cu.create(6 * MiB, handle_types=1)
-    buffer = cu.fill(cu.map(cu.reserve(6 * MiB), 6 * MiB, cu.handle), 6 * MiB, 1)
+    buffer = make_exportable(cu)
     cu.cuCtxSynchronize()
     export_again(cu)
     return buffer

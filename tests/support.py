@@ -118,6 +118,24 @@ def end_capture(cu, stream, name="cuStreamEndCapture"):
     return cu.code(name, stream, ctypes.byref(graph)), graph.value
 
 
+def capture_for(cu, seconds, stream=None):
+    """The result of an empty capture."""
+    cu.cuStreamBeginCapture_v2(stream := stream or cu.stream(), RELAXED)
+    time.sleep(seconds)
+    return end_capture(cu, stream)[0]
+
+
+def block_stream_until_a_later_call(cu, stream=None):
+    libc, cu.semaphore = ctypes.CDLL(None), ctypes.create_string_buffer(32)
+    libc.sem_init(cu.semaphore, 0, 0)
+    cu.cuLaunchHostFunc(stream or cu.stream(), libc.sem_wait, cu.semaphore)
+
+
+def unblock(cu):
+    cu.free_bytes()
+    ctypes.CDLL(None).sem_post(cu.semaphore)
+
+
 def left_to_driver(app):
     """The bytes for each reason."""
     return {left["reason"]: left["bytes"] for left in gpuckpt("inspect", app.pid)["left_to_driver"]}
@@ -128,3 +146,34 @@ def refusal(app, *flags):
     refused = run("suspend", app.pid, *flags)
     assert refused.returncode == 1 and "check failed" in refused.stderr, refused
     return refused.stderr
+
+
+def complaint(*words):
+    """The one line with which the command fails."""
+    done = run(*words)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1), done
+    return done.stderr
+
+
+def failing(program, nth, work, call="*"):
+    """Runs `work` while the program's nth call fails. Also returns whether that call came."""
+    program(sim, "Fail", call, nth, UNKNOWN)
+    at = program(sim, "Calls", call) + nth
+    result = work()
+    has_struck = program(sim, "Calls", call) >= at
+    program(sim, "Fail", call, 0, 0)
+    return result, has_struck
+
+
+def survived(*words):
+    """Runs a command that may fail, but harms the process only if the driver's restore has."""
+    done = run(*words)
+    harmed = "cuCheckpointProcessRestore returned" in done.stderr
+    assert done.returncode in ({3} if harmed else {0, 1}), done
+    return done
+
+
+def resources(app, on_gpu):
+    """What a leak would change."""
+    threads, descriptors = (len(os.listdir(f"/proc/{app.pid}/{what}")) for what in ("task", "fd"))
+    return threads, descriptors, app(Cuda.free_bytes), on_gpu or app(sim, "Objects")

@@ -10,16 +10,11 @@ import subprocess
 
 import pytest
 
-from tests.support import TRACKED, cycle, fill, intact, sim, socket_name, status
+from tests.support import TRACKED, complaint, cycle, fill, intact, sim, socket_name, status
 from tools.devkit import product
 from tools.devkit.product import COMMAND, SHIM, gpuckpt
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-
-
-def complaint(done):
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1), done
-    return done.stderr
 
 
 @pytest.fixture
@@ -32,9 +27,30 @@ def no_driver(monkeypatch):
 @pytest.mark.parametrize("command", ["suspend", "resume", "status", "inspect"])
 def test_each_wrong_target_gets_one_line_that_says_what_to_do(start, command):
     plain, early = start(preload=False), start(cuda=False)
-    assert "no such process; `gpuckpt list`" in complaint(product.run(command, 2**22 + 1))
-    assert "restart it with `gpuckpt run" in complaint(product.run(command, plain.pid))
-    assert "has not started CUDA; try again" in complaint(product.run(command, early.pid))
+    assert "no such process; `gpuckpt list`" in complaint(command, 2**22 + 1)
+    assert "restart it with `gpuckpt run" in complaint(command, plain.pid)
+    assert "has not started CUDA; try again" in complaint(command, early.pid)
+
+
+def test_a_wrapper_is_pointed_to_its_descendant(start):
+    wrapper = start(launcher=["sh", "-c", '"$@"; true', "-"])
+    below = wrapper(lambda cu: os.getpid())
+    assert f"descendant {below} does; name that, or add --tree" in complaint("suspend", wrapper.pid)
+
+
+def test_a_pid_and_a_snapshot_in_each_others_place_name_the_right_command(tmp_path):
+    (tmp_path / "snapshot.json").touch()
+    assert "`gpuckpt restore` starts" in product.run("resume", tmp_path).stderr
+    assert "`gpuckpt resume` brings" in product.run("restore", 4242).stderr
+
+
+def test_what_follows_wait_is_a_time_unless_it_is_a_process(start):
+    first, second = start(), start()
+    for time in ("30s", 1):
+        assert gpuckpt("resume", first.pid, "--wait", time)["pid"] == first.pid
+    assert gpuckpt("resume", "--wait", first.pid)["pid"] == first.pid
+    assert len(gpuckpt("resume", first.pid, "--wait", second.pid)) == 2
+    assert product.run("run", "echo", "--wait", "30s").stdout == "--wait 30s\n"
 
 
 def test_a_missing_driver_gets_one_line_that_says_what_to_do(no_driver, spawn, build):
@@ -45,7 +61,7 @@ def test_a_missing_driver_gets_one_line_that_says_what_to_do(no_driver, spawn, b
 
     shell = spawn("sh", "-c", "echo; read line")
     shell.stdout.readline()
-    assert line in complaint(product.run("suspend", shell.pid))
+    assert line in complaint("suspend", shell.pid)
 
     env = product.environment(True)
     called = subprocess.run([build("weak")], env=env, capture_output=True, text=True)
@@ -58,7 +74,7 @@ def test_a_driver_without_the_checkpoint_api_names_the_way_out(start, tmp_path):
     (tmp_path / "libcuda.so.1").write_bytes(library.replace(b"\0cuCheckpoint", b"\0xxCheckpoint"))
     app = start(LD_LIBRARY_PATH=tmp_path)
     buffers = fill(app)
-    assert "older than 570" in (line := complaint(product.run("suspend", app.pid)))
+    assert "older than 570" in (line := complaint("suspend", app.pid))
     assert "--keep-context" in line
     cycle(app, "--keep-context")
     assert intact(app, buffers)
@@ -79,7 +95,7 @@ def test_a_pid_may_be_untidy_or_a_threads(app):
 def test_a_stopped_process_is_reported_and_not_suspended_later(app):
     app.process.send_signal(signal.SIGSTOP)
     os.waitpid(app.pid, os.WUNTRACED)
-    assert "kill -CONT" in complaint(product.run("suspend", app.pid))
+    assert "kill -CONT" in complaint("suspend", app.pid)
     app.process.send_signal(signal.SIGCONT)
     assert intact(app, fill(app))
     assert status(app)["last_suspend"] is None
@@ -100,7 +116,7 @@ def test_run_keeps_arguments_other_preloads_and_the_exit_code():
     env = product.environment(False, LD_PRELOAD="libm.so.6", GPUCKPT_RESUME_SIGNAL="hup")
     done = product.run("run", "sh", "-c", script, "-", "$(a b)", "--json", env=env)
     assert (done.returncode, done.stdout) == (7, f"libm.so.6:{SHIM}|hup|$(a b)|--json\n")
-    assert 'cannot run "no-such-program"' in complaint(product.run("run", "no-such-program"))
+    assert 'cannot run "no-such-program"' in complaint("run", "no-such-program")
 
 
 def test_run_finds_a_library_in_a_folder_with_spaces(start, tmp_path):
@@ -157,7 +173,7 @@ def test_a_process_that_squats_on_the_name_is_not_believed(start):
     with socket.socket(socket.AF_UNIX) as squatter:
         squatter.bind(socket_name(app.pid))
         squatter.listen()
-        assert "another process holds its name" in complaint(product.run("status", app.pid))
+        assert "another process holds its name" in complaint("status", app.pid)
 
 
 def test_the_demo_checks_its_memory_and_says_which_driver_it_uses(on_gpu, monkeypatch):
@@ -167,3 +183,11 @@ def test_the_demo_checks_its_memory_and_says_which_driver_it_uses(on_gpu, monkey
     shown = subprocess.check_output([product.COMMAND, "demo"], text=True)
     assert ("on the GPU" if on_gpu else "on the simulated driver") in shown
     assert "resumed" in shown and "every byte is right" in shown
+
+
+@pytest.mark.sim
+def test_the_demo_has_a_json_form_and_outlives_its_reader():
+    assert list(gpuckpt("demo")) == ["simulated"]
+    with subprocess.Popen([COMMAND, "demo"], stdout=subprocess.PIPE) as demo:
+        demo.stdout.close()
+    assert demo.returncode == 0

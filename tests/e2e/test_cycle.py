@@ -14,14 +14,18 @@ from tests.support import (
     TRACKED,
     await_rest,
     await_state,
+    block_stream_until_a_later_call,
+    capture_for,
     cycle,
     end_capture,
     eventually,
     fill,
     in_thread,
     intact,
+    resources,
     sim,
     status,
+    unblock,
 )
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
@@ -215,12 +219,6 @@ def test_a_capture_that_ends_badly_blocks_no_suspend(app, how):
 
 
 def test_a_drain_that_timed_out_does_not_ruin_the_next_capture(app):
-    def capture(cu):
-        stream = cu.stream()
-        cu.cuStreamBeginCapture_v2(stream, support.RELAXED)
-        time.sleep(1.2)
-        return end_capture(cu, stream)[0]
-
     def keep_the_first_of_two_contexts_busy(cu):
         second = cu.get("cuCtxCreate_v2", 0, 0)
         cu.cuCtxSetCurrent(cu.context)
@@ -231,29 +229,13 @@ def test_a_drain_that_timed_out_does_not_ruin_the_next_capture(app):
     assert (
         "work on the GPU to finish" in product.run("suspend", app.pid, "--timeout", "50ms").stderr
     )
-    assert app(capture) == 0
-
-
-def block_stream_until_a_later_call(cu):
-    libc, cu.semaphore = ctypes.CDLL(None), ctypes.create_string_buffer(32)
-    libc.sem_init(cu.semaphore, 0, 0)
-    cu.cuLaunchHostFunc(cu.stream(), libc.sem_wait, cu.semaphore)
-
-
-def unblock(cu):
-    cu.free_bytes()
-    ctypes.CDLL(None).sem_post(cu.semaphore)
+    assert app(capture_for, 1.2) == 0
 
 
 def test_a_drain_that_timed_out_does_not_hold_a_capture_until_the_kernel_ends(app):
-    def capture(cu):
-        stream = cu.stream()
-        cu.cuStreamBeginCapture_v2(stream, support.RELAXED)
-        return end_capture(cu, stream)[0]
-
     app(block_stream_until_a_later_call)
     assert "work on the GPU" in product.run("suspend", app.pid, "--timeout", "50ms").stderr
-    assert app(capture) == 0
+    assert app(capture_for, 0) == 0
     app(unblock)
 
 
@@ -316,12 +298,6 @@ def test_commands_twice_out_of_order_and_at_once_harm_nothing(app):
 def test_a_hundred_cycles_leave_everything_flat(start, on_gpu):
     app = start(**support.STEADY_MALLOC)
 
-    def counts():
-        threads, descriptors = (
-            len(os.listdir(f"/proc/{app.pid}/{what}")) for what in ("task", "fd")
-        )
-        return threads, descriptors, app(Cuda.free_bytes), on_gpu or app(sim, "Objects")
-
     def cycles(count):
         for turn in range(count):
             # The driver's own checkpoint takes most of a second on a GPU.
@@ -330,9 +306,9 @@ def test_a_hundred_cycles_leave_everything_flat(start, on_gpu):
 
     buffers = fill(app)
     cycles(11)
-    before, memory = counts(), host_bytes(app.pid)
+    before, memory = resources(app, on_gpu), host_bytes(app.pid)
     cycles(100)
-    eventually(lambda: counts() == before, seconds=5)
+    eventually(lambda: resources(app, on_gpu) == before, seconds=5)
     assert host_bytes(app.pid) < memory + 4 * MiB
     assert intact(app, buffers)
 
@@ -345,12 +321,12 @@ def test_a_hundred_cycles_leave_everything_flat(start, on_gpu):
         ("resume", "cuMemcpyHtoDAsync_v2", "resuming", "copy_in"),
     ],
 )
-def test_status_answers_while_a_copy_is_stuck(app, spawn, command, copy, state, phase):
+def test_status_answers_while_a_copy_is_stuck(app, begin, command, copy, state, phase):
     buffers = fill(app)
     if command == "resume":
         gpuckpt("suspend", app.pid)
     app(sim, "Pause", copy, True)
-    controller = spawn(product.COMMAND, command, str(app.pid), preload=False)
+    controller = begin(command, app.pid)
     eventually(lambda: app(sim, "Calls", copy) > 0)
     now = status(app)
     assert (now["state"], now["phase"], now["copied_bytes"]) == (state, phase, 0)

@@ -51,7 +51,7 @@ def test_a_map_that_the_driver_turns_down_harms_nothing(app):
 
 def test_a_context_that_was_kept_cannot_move(app):
     gpuckpt("suspend", app.pid, "--keep-context")
-    assert "without --keep-context" in product.run("resume", app.pid, "--device-map=0=1").stderr
+    assert "not with --keep-context" in product.run("resume", app.pid, "--device-map=0=1").stderr
 
 
 def test_the_drivers_api_takes_a_map(either):

@@ -10,15 +10,16 @@ import pytest
 
 from tests.floats import weights
 from tests.support import (
-    RELAXED,
     await_rest,
+    block_stream_until_a_later_call,
+    capture_for,
     cycle,
-    end_capture,
     eventually,
     fill,
     intact,
     sim,
     status,
+    unblock,
 )
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt
@@ -93,13 +94,11 @@ def test_one_stream_pins_while_the_others_use_the_ring(start):
 
 def test_unpinning_does_not_hang_on_work_that_waits_for_a_later_call(app):
     def block_then_release(cu):
-        libc, semaphore = ctypes.CDLL(None), ctypes.create_string_buffer(32)
-        libc.sem_init(semaphore, 0, 0)
-        cu.cuLaunchHostFunc(stream, libc.sem_wait, semaphore)
+        block_stream_until_a_later_call(cu, stream)
         for _ in range(10):
             time.sleep(0.03)
             cu.free_bytes()
-        libc.sem_post(semaphore)
+        unblock(cu)
         cu.cuCtxSynchronize()
 
     buffers, stream = app(Cuda.filled, LARGE), app(Cuda.stream)
@@ -109,14 +108,9 @@ def test_unpinning_does_not_hang_on_work_that_waits_for_a_later_call(app):
 
 
 def test_unpinning_leaves_a_capture_whole(app):
-    def capture(cu):
-        cu.cuStreamBeginCapture_v2(stream, RELAXED)
-        time.sleep(0.3)
-        return end_capture(cu, stream)[0]
-
     app(Cuda.filled, LARGE)
     stream = app(Cuda.stream)
-    assert on_waking(app, capture) == 0
+    assert on_waking(app, lambda cu: capture_for(cu, 0.3, stream)) == 0
     eventually(lambda: status(app)["image_bytes"] == 0)
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from tests.support import await_rest, await_state, cycle, eventually, fill, intact, sim
-from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt, host_bytes
 
@@ -35,12 +34,12 @@ def test_the_drivers_image_has_huge_pages_and_is_kept_or_freed(start, keep):
 
 
 @pytest.mark.sim
-def test_the_applications_own_mapping_during_a_checkpoint_is_not_touched(app, spawn):
+def test_the_applications_own_mapping_during_a_checkpoint_is_not_touched(app, begin):
     def map_like_the_driver(cu):
         cu.mapping = mmap.mmap(-1, 64 * MiB, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
 
     app(sim, "Pause", "cuCheckpointProcessCheckpoint", True)
-    spawn(product.COMMAND, "suspend", str(app.pid), preload=False)
+    begin("suspend", app.pid)
     eventually(lambda: app(sim, "Calls", "cuCheckpointProcessCheckpoint"))
     app(map_like_the_driver)
     assert huge_page_bytes(app) == 0

@@ -14,13 +14,7 @@ from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import descendants, gpuckpt
 
-PTRACE_CONT, PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, ALL_THREADS = (
-    7,
-    17,
-    0x4206,
-    0x4207,
-    1 << 30,
-)
+PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, ALL_THREADS = 17, 0x4206, 0x4207, 1 << 30
 
 
 def tool(*words):

@@ -1,6 +1,5 @@
 """Several processes that are suspended as one, and the memory that they share."""
 
-import ctypes
 import json
 import os
 import signal
@@ -17,6 +16,7 @@ from tests.sharing import (
     export_handle,
     import_exported,
     share,
+    share_event,
     share_handle,
     write,
 )
@@ -33,7 +33,7 @@ from tests.support import (
     status,
 )
 from tools.devkit import product
-from tools.devkit.cuda import Cuda, IpcHandle, MiB
+from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt
 
 each_way = pytest.mark.parametrize("way", [share, share_handle])
@@ -105,21 +105,21 @@ def test_a_borrower_whose_owner_has_ended_is_told_so(start):
     assert lost.returncode == 3 and "that process has ended" in lost.stderr
 
 
-def held_in_copy_out(spawn, held, *others):
+def held_in_copy_out(begin, held, *others):
     """Starts to suspend the programs, and returns the command once the first is in its copy."""
     held(sim, "Pause", "cuMemcpyDtoHAsync_v2", True)
-    pids = (str(program.pid) for program in (held, *others))
-    command = spawn(product.COMMAND, "suspend", *pids, preload=False)
+    pids = (program.pid for program in (held, *others))
+    command = begin("suspend", *pids)
     for program in (held, *others):
         eventually(lambda program=program: program(sim, "Calls", "cuMemcpyDtoHAsync_v2"))
     return command
 
 
 @pytest.mark.sim
-def test_a_borrower_keeps_the_memory_of_an_owner_that_dies_during_the_copies(start, spawn):
+def test_a_borrower_keeps_the_memory_of_an_owner_that_dies_during_the_copies(start, begin):
     owner, borrower = start(), start()
     buffers = [share(owner, borrower)[1], *fill(borrower)]
-    command = held_in_copy_out(spawn, borrower, owner)
+    command = held_in_copy_out(begin, borrower, owner)
     eventually(lambda: status(owner)["copied_bytes"] == 6 * MiB)
     time.sleep(0.1)
     owner.process.kill()
@@ -129,11 +129,11 @@ def test_a_borrower_keeps_the_memory_of_an_owner_that_dies_during_the_copies(sta
 
 
 @pytest.mark.sim
-def test_what_a_member_wrote_after_it_gave_up_on_a_stopped_command_is_kept(start, spawn):
+def test_what_a_member_wrote_after_it_gave_up_on_a_stopped_command_is_kept(start, begin):
     owner, borrower = start(), start()
     (ours, theirs), _ = share(owner, borrower), fill(borrower)
     owner(sim, "Pause", "cuMemHostUnregister", True)
-    command = held_in_copy_out(spawn, owner, borrower)
+    command = held_in_copy_out(begin, owner, borrower)
     command.send_signal(signal.SIGSTOP)
     owner(sim, "Pause", "cuMemcpyDtoHAsync_v2", False)
     borrower(write, theirs, 9)
@@ -232,27 +232,21 @@ def test_borrowed_memory_behind_an_array_is_refused_first(start):
 
 
 def test_an_imported_event_is_refused_until_it_is_destroyed(start):
-    def export_event(cu):
-        handle = IpcHandle()
-        cu.cuIpcGetEventHandle(ctypes.byref(handle), cu.get("cuEventCreate", 6))
-        return bytes(handle)
-
     owner, borrower = start(), start()
-    handle = owner(export_event)
-    event = borrower(lambda cu: cu.get("cuIpcOpenEventHandle", IpcHandle.from_buffer_copy(handle)))
+    _, event = share_event(owner, borrower)
     assert "event open" in refusal(borrower, owner.pid)
     borrower(lambda cu: cu.cuEventDestroy_v2(event))
     cycle_all(owner, borrower)
 
 
 @pytest.mark.sim
-def test_no_memory_moves_before_every_gate_is_closed_and_then_all_work_at_once(start, spawn):
+def test_no_memory_moves_before_every_gate_is_closed_and_then_all_work_at_once(start, begin):
     copy, (quick, slow) = "cuMemcpyDtoHAsync_v2", (start(), start())
     for app in (quick, slow):
         fill(app)
         app(sim, "Pause", copy, True)
     slow(sim, "Pause", "cuCtxSynchronize", True)
-    spawn(product.COMMAND, "suspend", str(quick.pid), str(slow.pid), preload=False)
+    begin("suspend", quick.pid, slow.pid)
     eventually(lambda: slow(sim, "Calls", "cuCtxSynchronize") > 1)
     assert quick(sim, "Calls", copy) == 0
     slow(sim, "Pause", "cuCtxSynchronize", False)
@@ -272,20 +266,20 @@ def test_a_failure_in_one_member_rolls_all_back(start):
 
 
 @pytest.mark.sim
-def test_a_member_that_dies_in_mid_command_leaves_the_others_running(start, spawn):
+def test_a_member_that_dies_in_mid_command_leaves_the_others_running(start, begin):
     survivor, doomed = start(), start()
     buffers = fill(survivor)
     doomed(sim, "Pause", "cuCheckpointProcessLock", True)
-    command = spawn(product.COMMAND, "suspend", str(survivor.pid), str(doomed.pid), preload=False)
+    command = begin("suspend", survivor.pid, doomed.pid)
     eventually(lambda: doomed(sim, "Calls", "cuCheckpointProcessLock"))
     doomed.process.kill()
     assert command.wait() == 3 and intact(survivor, buffers)
 
 
 @pytest.mark.sim
-def test_a_command_does_not_wait_for_another_for_ever(app, spawn):
+def test_a_command_does_not_wait_for_another_for_ever(app, begin):
     app(sim, "Pause", "cuCheckpointProcessLock", True)
-    first = spawn(product.COMMAND, "suspend", str(app.pid), preload=False)
+    first = begin("suspend", app.pid)
     eventually(lambda: app(sim, "Calls", "cuCheckpointProcessLock"))
     assert "for another command to end" in refusal(app, "--timeout=50ms")
     app(sim, "Pause", "cuCheckpointProcessLock", False)

@@ -5,7 +5,7 @@ import ctypes
 import pytest
 
 from tests import support
-from tests.support import cycle, intact, left_to_driver, sim, status
+from tests.support import cycle, failing, intact, left_to_driver, sim, status
 from tools.devkit import product
 from tools.devkit.cuda import Buffer, Cuda, MiB, ints
 from tools.devkit.product import gpuckpt
@@ -158,9 +158,12 @@ def test_a_handle_that_backs_an_array_stays_with_the_driver(app):
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize("command", ["suspend", "resume"])
 @pytest.mark.parametrize(
-    "call", ["cuMemMap", "cuMemSetAccess", "cuMemUnmap", "cuMemRelease", "cuMemCreate"]
+    ("command", "call"),
+    [
+        *(("suspend", call) for call in ("Map", "SetAccess", "Unmap", "Release")),
+        *(("resume", call) for call in ("Map", "SetAccess", "Unmap", "Create")),
+    ],
 )
 def test_a_failure_among_aliases_and_windows_loses_and_leaks_nothing(app, command, call):
     def build(cu):
@@ -173,10 +176,9 @@ def test_a_failure_among_aliases_and_windows_loses_and_leaks_nothing(app, comman
     before = app(sim, "Objects"), app(sim, "UsedBytes")
     if command == "resume":
         gpuckpt("suspend", app.pid)
-    # A resume unmaps only its window, and a failure there costs memory and nothing else.
-    app(sim, "Fail", call, 2 if call == "cuMemUnmap" else 1, support.UNKNOWN)
-    product.run(command, app.pid)
-    app(sim, "Fail", call, 0, 0)
+    # A suspend's first unmap would leave nothing half done.
+    nth = 2 if (command, call) == ("suspend", "Unmap") else 1
+    assert failing(app, nth, lambda: product.run(command, app.pid), f"cuMem{call}")[1]
     gpuckpt("resume", app.pid)
     assert intact(app, buffers)
     assert (app(sim, "Objects"), app(sim, "UsedBytes")) == before

@@ -7,11 +7,10 @@ import time
 import pytest
 
 import gpuckpt as package
-from tests.sharing import Pair
+from tests.sharing import Pair, share_event
 from tests.support import (
-    GLOBAL,
     await_state,
-    end_capture,
+    capture_for,
     eventually,
     fill,
     in_thread,
@@ -19,7 +18,7 @@ from tests.support import (
     refusal,
     status,
 )
-from tools.devkit.cuda import Cuda, IpcHandle, MiB
+from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt, run
 
 
@@ -100,13 +99,9 @@ def test_polling_neither_keeps_it_on_the_gpu_nor_wakes_it_nor_waits(idler):
 
 
 def test_a_call_that_waits_in_the_engine_wakes_it_too(idler):
-    def capture(cu, stream):
-        cu.cuStreamBeginCapture_v2(stream, GLOBAL)
-        return end_capture(cu, stream)[0]
-
     stream = idler(Cuda.stream)
     await_state(idler, "suspended")
-    assert idler(capture, stream) == 0
+    assert idler(capture_for, 0, stream) == 0
     await_state(idler, "suspended")
     idler(lambda cu: cu.cuDevicePrimaryCtxReset_v2(0))
     assert stays(idler, "running"), "it has no context left to give up"
@@ -160,13 +155,8 @@ def test_a_suspend_that_fails_leaves_an_idle_process_to_wake(idler):
 
 
 def test_only_the_driver_says_whether_a_shared_event_is_done(start):
-    def export(cu):
-        cu.cuIpcGetEventHandle(ctypes.byref(handle), event := cu.get("cuEventCreate", 6))
-        return event, bytes(handle)
-
-    owner, borrower, handle = start(), start(), IpcHandle()
-    own, name = owner(export)
-    borrowed = borrower(lambda cu: cu.get("cuIpcOpenEventHandle", IpcHandle.from_buffer_copy(name)))
+    owner, borrower = start(), start()
+    own, borrowed = share_event(owner, borrower)
     for program, event in [(owner, own), (borrower, borrowed)]:
         gpuckpt("suspend", program.pid, "--wake", "--keep-context")
         assert program(Cuda.code, "cuEventQuery", event) == 0 and status(program)["cycles"] == 1

@@ -15,6 +15,7 @@ from tests.sharing import (
     Pair,
     export_again,
     import_exported,
+    make_exportable,
     try_open,
     write,
 )
@@ -202,11 +203,7 @@ def test_its_memory_can_be_shared_afterwards(app, start):
         cu.cuIpcGetMemHandle(ctypes.byref(handle := IpcHandle()), allocation.address)
         return bytes(handle)
 
-    def make_exportable(cu):
-        cu.handle = cu.create(6 * MiB, handle_types=1)
-        return cu.fill(cu.map(cu.reserve(6 * MiB), 6 * MiB, cu.handle), 6 * MiB, 3)
-
-    (allocation, unshared), mapped = app(Cuda.filled, 4 * MiB, 8 * MiB), app(make_exportable)
+    (allocation, unshared), mapped = app(Cuda.filled, 4 * MiB, 8 * MiB), app(make_exportable, 3)
     cycle(app)
     assert by_keeper(app) == 18 * MiB
     borrower = start(GPUCKPT_KEEPER=1)
@@ -254,7 +251,7 @@ def test_its_memory_answers_as_the_processs_own_does(app):
 
 @pytest.mark.sim
 def test_it_uploads_while_the_driver_restores_and_leaves_the_restore_its_room(
-    keeper, start, spawn, fill_gpu
+    keeper, start, begin, fill_gpu
 ):
     app, watcher = start(GPUCKPT_KEEPER=1), start(preload=False)
     buffers = app(Cuda.filled, *[100 * MiB] * 7)
@@ -262,7 +259,7 @@ def test_it_uploads_while_the_driver_restores_and_leaves_the_restore_its_room(
     leave_free(fill_gpu, watcher, 840 * MiB)
     free, restores = watcher(Cuda.free_bytes), app(sim, "Calls", "cuCheckpointProcessRestore")
     app(sim, "Pause", "cuCheckpointProcessRestore", 1)
-    command = spawn(product.COMMAND, "resume", str(app.pid), preload=False)
+    command = begin("resume", app.pid)
     eventually(lambda: app(sim, "Calls", "cuCheckpointProcessRestore") > restores)
     eventually(lambda: watcher(Cuda.free_bytes) < free)
     assert watcher(Cuda.free_bytes) >= 512 * MiB

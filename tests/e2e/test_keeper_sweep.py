@@ -6,8 +6,7 @@ import signal
 import pytest
 
 from tests.floats import weights
-from tests.support import UNKNOWN, cycle, eventually, intact, sim, status
-from tools.devkit import product
+from tests.support import UNKNOWN, cycle, eventually, failing, intact, status, survived
 from tools.devkit.cuda import Cuda, IpcHandle, MiB
 from tools.devkit.product import gpuckpt
 
@@ -75,13 +74,7 @@ def test_each_driver_call_of_the_process_fails_in_turn(scene):
     gpuckpt("suspend", app.pid)
     free = scene.watcher(Cuda.free_bytes)
     for nth in itertools.count(1):
-        app(sim, "Fail", "*", nth, UNKNOWN)
-        at = app(sim, "Calls", "*") + nth
-        done = product.run("resume", app.pid)
-        has_struck = app(sim, "Calls", "*") >= at
-        app(sim, "Fail", "*", 0, 0)
-        harmed = "cuCheckpointProcessRestore returned" in done.stderr
-        assert done.returncode in ({3} if harmed else {0, 1}), (nth, done)
+        done, has_struck = failing(app, nth, lambda: survived("resume", app.pid))
         if done.returncode:
             assert scene.watcher(Cuda.free_bytes) == free, (nth, done)
         fell_back += not gpuckpt("resume", app.pid)["keeper"]["in_use"]
@@ -93,19 +86,15 @@ def test_each_driver_call_of_the_process_fails_in_turn(scene):
 
 
 def test_each_driver_call_of_the_move_before_a_sharing_fails_in_turn(scene):
-    def take_handle(cu, nth, address):
-        sim(cu, "Fail", "*", nth, UNKNOWN)
-        at = sim(cu, "Calls", "*") + nth
-        code = cu.code("cuIpcGetMemHandle", (IpcHandle * 1)(), address)
-        has_struck = sim(cu, "Calls", "*") >= at
-        sim(cu, "Fail", "*", 0, 0)
-        return code, has_struck
+    def take_handle():
+        address = buffer.address
+        return app(lambda cu: cu.code("cuIpcGetMemHandle", (IpcHandle * 1)(), address))
 
     app, codes = scene.app, set()
     for nth in itertools.count(1):
         (buffer,) = app(Cuda.filled, 2 * MiB)
         cycle(app)
-        code, has_struck = app(take_handle, nth, buffer.address)
+        code, has_struck = failing(app, nth, take_handle)
         codes.add(code)
         assert intact(app, [buffer]), nth
         app(lambda cu, buffer=buffer: cu.cuMemFree_v2(buffer.address))

@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support import eventually
+from tests.support import complaint, eventually
 from tools.devkit import product
 from tools.devkit.cuda import MiB
 from tools.devkit.product import gpuckpt
@@ -166,11 +166,7 @@ def test_a_push_that_fails_leaves_the_earlier_snapshot(gateway, servers, snapsho
 
 def test_damage_a_wrong_key_and_a_wrong_place_are_named(gateway, snapshot, tmp_path, monkeypatch):
     def refusal(url):
-        refused = product.run(
-            "restore", url, "--cache", tmp_path / "cache", "--log", tmp_path / "log"
-        )
-        assert refused.returncode == 1 and refused.stderr.count("\n") == 1
-        return refused.stderr
+        return complaint("restore", url, "--cache", tmp_path / "cache", "--log", tmp_path / "log")
 
     def flip_a_bit(request, ask):
         code, headers, body = ask()

@@ -22,7 +22,8 @@ from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt
 
-FIGURES = r"needs ([\d.]+) ([MG])iB on GPU-[-0-9a-f]{36}, and (\d+) MiB are free; .*`resume --wait`"
+FIGURES = r"needs ([\d.]+) (\w+) on GPU-[-0-9a-f]{36}, and ([\d.]+) (\w+) are free; .*resume --wait"
+IN_MIB = {"B": 2**-20, "KiB": 2**-10, "MiB": 1, "GiB": 1024}
 
 
 @pytest.mark.alone
@@ -35,7 +36,7 @@ def test_a_resume_onto_a_full_gpu_gives_the_figures_and_succeeds_later(
     make_room = fill_gpu()
     refused = product.run("resume", app.pid, "--json")
     assert (figures := re.search(FIGURES, refused.stderr)), refused
-    needed, free = float(figures[1]) * (1024 if figures[2] == "G" else 1), int(figures[3])
+    needed, free = (float(figures[n]) * IN_MIB[figures[n + 1]] for n in (1, 3))
     assert needed == 30 if flags else needed > 64
     assert free < 30 and json.loads(refused.stdout)["error"]["cuda_error"] == OUT_OF_MEMORY
     assert refused.returncode == 1 and "can be resumed" in refused.stderr
@@ -49,12 +50,12 @@ def test_a_resume_onto_a_full_gpu_gives_the_figures_and_succeeds_later(
 
 
 @pytest.mark.alone
-def test_a_resume_waits_for_room(fill_gpu, app, spawn):
+def test_a_resume_waits_for_room(fill_gpu, app, begin):
     buffers = fill(app)
     gpuckpt("suspend", app.pid)
     make_room = fill_gpu()
     assert "are free" in product.run("resume", "--wait=300ms", app.pid).stderr
-    waiting = spawn(product.COMMAND, "resume", "--wait", str(app.pid), preload=False)
+    waiting = begin("resume", "--wait", app.pid)
     time.sleep(0.5)
     assert waiting.poll() is None
     make_room()
@@ -70,14 +71,14 @@ def test_a_process_that_only_just_fitted_comes_back(fill_gpu, app):
 
 
 @pytest.mark.sim
-def test_of_two_resumes_that_race_for_one_place_one_is_refused(fill_gpu, start, spawn):
+def test_of_two_resumes_that_race_for_one_place_one_is_refused(fill_gpu, start, begin):
     first, second = start(), start()
     buffers = [fill(app) for app in (first, second)]
     fill_gpu(leave=200 * MiB)
     gpuckpt("suspend", first.pid, second.pid)
     fill_gpu(leave=150 * MiB)
     first(sim, "Pause", "cuCheckpointProcessRestore", True)
-    winner = spawn(product.COMMAND, "resume", str(first.pid), preload=False)
+    winner = begin("resume", first.pid)
     eventually(lambda: first(sim, "Calls", "cuCheckpointProcessRestore"))
     assert (
         "for another resume onto GPU-a0"
@@ -93,11 +94,11 @@ def test_of_two_resumes_that_race_for_one_place_one_is_refused(fill_gpu, start, 
 
 @pytest.mark.sim
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGSTOP], ids=["ended", "stopped"])
-def test_a_turn_lasts_as_long_as_the_restore_whatever_becomes_of_the_command(start, spawn, how):
+def test_a_turn_lasts_as_long_as_the_restore_whatever_becomes_of_the_command(start, begin, how):
     first, second = start(), start()
     gpuckpt("suspend", first.pid, second.pid)
     first(sim, "Pause", "cuCheckpointProcessRestore", True)
-    command = spawn(product.COMMAND, "resume", str(first.pid), preload=False)
+    command = begin("resume", first.pid)
     eventually(lambda: first(sim, "Calls", "cuCheckpointProcessRestore"))
     command.send_signal(how)
     assert "for another resume" in product.run("resume", second.pid, "--timeout=200ms").stderr
@@ -170,7 +171,7 @@ def cramped(start, build, tmp_path):
 def test_a_suspend_without_room_on_the_host_is_refused(cramped, limit):
     app = cramped(limit)
     buffers = fill(app)
-    assert f"needs 550.00 MiB, and 50.00 MiB are available {limit}" in refusal(app)
+    assert f"needs 550.06 MiB, and 50.00 MiB are available {limit}" in refusal(app)
     assert status(app)["image_bytes"] == 0
     cycle(app, "--keep-context")
     cycle(app, "--force")

@@ -162,11 +162,11 @@ def test_a_kept_image_that_memory_pressure_hits_changes_no_byte(start):
 
 
 @pytest.mark.sim
-def test_a_tile_that_changes_between_its_survey_and_its_coding_is_copied_raw(start, spawn):
+def test_a_tile_that_changes_between_its_survey_and_its_coding_is_copied_raw(start, begin):
     app = start()
     address = app(lambda cu: cu.holding(weights("bf16", TILE)))
     app(sim, "Pause", "cuStreamCreate", True)
-    controller = spawn(product.COMMAND, "suspend", str(app.pid), preload=False)
+    controller = begin("suspend", app.pid)
     eventually(lambda: app(sim, "Calls", "cuStreamCreate"))
     app(lambda cu: cu.library.simPoke(ctypes.c_uint64(address), noise(TILE), TILE))
     app(sim, "Pause", "cuStreamCreate", False)

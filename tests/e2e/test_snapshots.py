@@ -271,10 +271,11 @@ def test_a_snapshot_that_does_not_fit_is_refused_before_anything_starts(servers,
     assert "not a finished snapshot" in product.run("restore", folder).stderr
 
 
-def test_a_restore_that_fails_late_leaves_no_process(servers, folder, tmp_path):
-    def copies():
-        return [now for now in gpuckpt("list") if str(tmp_path) in "".join(now["image_files"])]
+def copies(folder):
+    return [now for now in gpuckpt("list") if str(folder) in "".join(now["image_files"])]
 
+
+def test_a_restore_that_fails_late_leaves_no_process(servers, folder, tmp_path):
     snapshot_and_end(servers.start(), folder)
     shutil.copytree(folder, damaged := tmp_path / "damaged")
     with next(damaged.glob("gpu/*")).open("r+b") as image:
@@ -283,7 +284,7 @@ def test_a_restore_that_fails_late_leaves_no_process(servers, folder, tmp_path):
     failed = product.run("restore", damaged, "--log", tmp_path / "log")
     assert failed.returncode == 1 and "are damaged" in failed.stderr
     assert failed.stderr.endswith("Nothing was started, and the snapshot is unchanged\n")
-    eventually(lambda: not copies())
+    eventually(lambda: not copies(tmp_path))
     assert len(servers.restore(folder).ask()) == 24
 
 
@@ -318,14 +319,11 @@ def test_a_connection_inside_the_tree_is_saved_and_one_to_outside_is_closed(serv
 
 @pytest.mark.sim
 def test_an_interrupted_restore_leaves_no_process(fill_gpu, servers, folder):
-    def copies():
-        return [now for now in gpuckpt("list") if str(folder) in "".join(now["image_files"])]
-
     snapshot_and_end(servers.start(), folder)
     empty_gpu = fill_gpu()
     with subprocess.Popen([product.COMMAND, "restore", folder, "--wait"]) as command:
-        eventually(copies)
+        eventually(lambda: copies(folder))
         command.terminate()
-    eventually(lambda: not copies())
+    eventually(lambda: not copies(folder))
     empty_gpu()
     assert len(servers.restore(folder).ask()) == 24

@@ -1,13 +1,13 @@
 """The keeper holds image files in pinned memory, and uploads them while CRIU restores."""
 
+import functools
 import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.servers import await_end, crius_turn
-from tests.support import TRACKED, eventually, fill, intact, leave_free
-from tools.devkit import product
+from tests.support import TRACKED, complaint, eventually, fill, intact, leave_free
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import descendants, gpuckpt
 
@@ -53,16 +53,13 @@ def test_a_staged_image_does_not_stand_in_for_a_later_one(keeper, start, tmp_pat
 
 
 def test_what_cannot_be_staged_is_refused_with_its_cause(start_keeper, start, tmp_path):
-    def refusal(*words):
-        refused = product.run("keeper", *words)
-        assert refused.returncode == 1
-        return refused.stderr
-
+    refusal = functools.partial(complaint, "keeper")
     suspended_to(start, good := tmp_path / "good")
     suspended_to(start, plain := tmp_path / "plain", GPUCKPT_KEEPER=0)
     assert "start `gpuckpt keeper`" in refusal("stage", good)
+    assert "No such file" in refusal("stage", tmp_path / "nowhere")
     with start_keeper("--budget=20M"):
-        assert "takes 30.00 MiB, and the keeper's --budget is 20.00 MiB" in refusal("stage", good)
+        assert "takes 29.70 MiB, and the keeper's --budget is 20.00 MiB" in refusal("stage", good)
     keeper = start_keeper()
     assert "GPUCKPT_KEEPER=1" in refusal("stage", plain)
     assert "has no *.gpuckpt file" in refusal("stage", tmp_path)
@@ -105,13 +102,13 @@ def test_a_staged_snapshot_is_restored_with_the_keeper_and_without(keeper, serve
 
 @pytest.mark.sim
 def test_the_upload_runs_while_criu_does_and_ends_with_a_failed_restore(
-    start, servers, snapshot, spawn, fill_gpu
+    start, servers, snapshot, begin, fill_gpu
 ):
     (folder, expected), watcher = snapshot, start(preload=False)
     leave_free(fill_gpu, watcher, 900 * MiB)
     free = watcher(Cuda.free_bytes)
     with crius_turn():
-        command = spawn(product.COMMAND, "restore", folder, preload=False)
+        command = begin("restore", folder)
         eventually(lambda: watcher(Cuda.free_bytes) == free - 204 * MiB)
         command.kill()
         eventually(lambda: watcher(Cuda.free_bytes) == free)

@@ -6,8 +6,16 @@ import time
 
 import pytest
 
-from tests.support import STEADY_MALLOC, await_rest, cycle, eventually, in_thread, sim, status
-from tools.devkit.cuda import Cuda, KiB, MiB
+from tests.support import (
+    STEADY_MALLOC,
+    await_rest,
+    cycle,
+    eventually,
+    in_thread,
+    resources,
+    status,
+)
+from tools.devkit.cuda import KiB, MiB
 from tools.devkit.product import host_bytes
 
 THREADS = 8
@@ -57,10 +65,6 @@ def end_load(cu):
 @pytest.mark.alone
 @pytest.mark.timeout(600)
 def test_cycles_under_load_leave_no_wrong_byte_and_no_leak(start, on_gpu):
-    def counts():
-        threads, files = (len(os.listdir(f"/proc/{app.pid}/{what}")) for what in ("task", "fd"))
-        return threads, files, app(Cuda.free_bytes), on_gpu or app(sim, "Objects")
-
     def under_load(cycles):
         app(start_load)
         for _ in range(cycles):
@@ -75,8 +79,8 @@ def test_cycles_under_load_leave_no_wrong_byte_and_no_leak(start, on_gpu):
     app, rng, cycles = start(**STEADY_MALLOC), random.Random(1), 100 if on_gpu else 1000
     app(lambda cu: cu.cuMemFree_v2(cu.get("cuMemAllocAsync", 2 * MiB, 0)))
     under_load(cycles // 20)
-    before, memory = counts(), host_bytes(app.pid)
+    before, memory = resources(app, on_gpu), host_bytes(app.pid)
     under_load(cycles)
-    eventually(lambda: counts() == before, seconds=5)
+    eventually(lambda: resources(app, on_gpu) == before, seconds=5)
     assert host_bytes(app.pid) < memory + 16 * MiB
     assert status(app)["cycles"] == cycles + cycles // 20 + 2 and status(app)["tracked_bytes"] == 0

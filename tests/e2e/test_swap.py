@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.sharing import Pair
-from tests.support import UNKNOWN, eventually, intact, leave_free, sim, status
+from tests.support import eventually, failing, intact, leave_free, sim, status, survived
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt
@@ -54,11 +54,11 @@ def test_two_take_turns_however_full_the_gpu_is(two, fill_gpu, on_gpu, room):
 
 
 @pytest.mark.sim
-def test_the_copies_overlap_as_far_as_the_room_goes(two, fill_gpu, spawn):
+def test_the_copies_overlap_as_far_as_the_room_goes(two, fill_gpu, begin):
     here, away = two(14)
     leave_free(fill_gpu, here, 900 * MiB)
     here(sim, "Pause", "cuMemcpyDtoHAsync_v2", 1)
-    command = spawn(product.COMMAND, "swap", str(here.pid), str(away.pid), preload=False)
+    command = begin("swap", here.pid, away.pid)
     eventually(
         lambda: status(away)["copied_bytes"] >= 2 * BLOCK and status(away)["state"] == "resuming"
     )
@@ -86,13 +86,7 @@ def test_each_driver_call_fails_in_turn(two, side):
     programs = here, away = two(1, 2 * MiB)
     struck, failures = programs[side], 0
     for nth in itertools.count(1):
-        struck(sim, "Fail", "*", nth, UNKNOWN)
-        at = struck(sim, "Calls", "*") + nth
-        done = product.run("swap", here.pid, away.pid)
-        has_struck = struck(sim, "Calls", "*") >= at
-        struck(sim, "Fail", "*", 0, 0)
-        harmed = "cuCheckpointProcessRestore returned" in done.stderr
-        assert done.returncode in ({3} if harmed else {0, 1}), (nth, done)
+        done, has_struck = failing(struck, nth, lambda: survived("swap", here.pid, away.pid))
         failures += bool(done.returncode)
         if done.returncode:
             assert states(here, away) == ["running", "suspended"], (nth, done)
@@ -106,10 +100,10 @@ def test_each_driver_call_fails_in_turn(two, side):
 
 
 @pytest.mark.sim
-def test_a_controller_that_is_killed_leaves_both_whole(two, spawn):
+def test_a_controller_that_is_killed_leaves_both_whole(two, begin):
     here, away = two(2)
     here(sim, "Pause", "cuMemcpyDtoHAsync_v2", 1)
-    command = spawn(product.COMMAND, "swap", str(here.pid), str(away.pid), preload=False)
+    command = begin("swap", here.pid, away.pid)
     eventually(lambda: status(away)["phase"] == "copy_in")
     command.send_signal(signal.SIGKILL)
     here(sim, "Pause", "cuMemcpyDtoHAsync_v2", 0)
@@ -126,6 +120,12 @@ def test_groups_swap_as_one_and_can_keep_their_contexts(start):
         report = gpuckpt("swap", *words, "--keep-context")
         assert [left["context_kept"] for left in report["out"]] == [True, True]
         back.check()
+
+
+def test_a_swap_the_wrong_way_round_says_so(start):
+    here, away = start(), start()
+    gpuckpt("suspend", away.pid)
+    assert "nothing to swap" in product.run("swap", away.pid, here.pid).stdout
 
 
 def test_a_process_cannot_be_on_both_sides(app):

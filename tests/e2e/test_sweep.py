@@ -1,6 +1,7 @@
 """Whatever fails and whenever, the processes keep every byte and can be cycled again."""
 
 import ctypes
+import functools
 import itertools
 import signal
 
@@ -8,7 +9,17 @@ import pytest
 
 from tests.floats import weights
 from tests.sharing import Pair
-from tests.support import UNKNOWN, await_rest, cycle, eventually, fill, intact, of_every_kind, sim
+from tests.support import (
+    await_rest,
+    cycle,
+    eventually,
+    failing,
+    fill,
+    intact,
+    of_every_kind,
+    sim,
+    survived,
+)
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt
@@ -22,18 +33,13 @@ def states(*pids):
     return {gpuckpt("status", pid)["state"] for pid in pids}
 
 
-def sweep(command, pids, arm, has_struck, check):
+def sweep(command, pids, with_failure, check):
     """Runs the command with its first, second... failure point armed. Returns the failed phases."""
     failed = set()
     for nth in itertools.count(1):
         if command == "resume":
             gpuckpt("suspend", *pids)
-        arm(nth)
-        done = product.run(command, *pids)
-        struck = has_struck()
-        arm(0)
-        harmed = "cuCheckpointProcessRestore returned" in done.stderr
-        assert done.returncode in ({3} if harmed else {0, 1}), (nth, done)
+        done, struck = with_failure(nth, lambda: survived(command, *pids))
         assert states(*pids) == {(BEFORE if done.returncode else AFTER)[command]}, (nth, done)
         failed |= {
             word for word, next in itertools.pairwise(done.stderr.split()) if next == "failed:"
@@ -47,16 +53,12 @@ def sweep(command, pids, arm, has_struck, check):
 
 
 def sweep_driver_calls(command, program, pids, check):
-    def arm(nth):
-        program(sim, "Fail", "*", nth, UNKNOWN)
-        arm.at = program(sim, "Calls", "*") + nth
-
     def held():
         return program(sim, "Objects"), program(sim, "UsedBytes")
 
     check()
     before = held()
-    failed = sweep(command, pids, arm, lambda: program(sim, "Calls", "*") >= arm.at, check)
+    failed = sweep(command, pids, functools.partial(failing, program), check)
     assert held() == before
     return failed
 
@@ -106,8 +108,11 @@ def test_each_host_allocation_and_thread_fails_in_turn(start, build, command, ph
     def countdown(cu):
         return ctypes.c_int.in_dll(ctypes.CDLL(None), "fail_in")
 
-    def arm(nth):
+    def with_failure(nth, work):
         app(lambda cu: setattr(countdown(cu), "value", nth))
+        done, has_struck = work(), app(lambda cu: countdown(cu).value) <= 0
+        app(lambda cu: setattr(countdown(cu), "value", 0))
+        return done, has_struck
 
     def check():
         assert intact(app, buffers)
@@ -117,7 +122,7 @@ def test_each_host_allocation_and_thread_fails_in_turn(start, build, command, ph
     preload = f"{product.SHIM}:{build('host_faults', shared=True)}"
     app = start(LD_PRELOAD=preload, GPUCKPT_KEEP_IMAGE=0, GPUCKPT_STREAMS=2)
     buffers = fill(app)
-    failed = sweep(command, [app.pid], arm, lambda: app(lambda cu: countdown(cu).value) <= 0, check)
+    failed = sweep(command, [app.pid], with_failure, check)
     assert failed == set(phases.split())
 
 
@@ -139,14 +144,14 @@ PAUSES = [
 ]
 
 
-def interrupt(spawn, pair, command, phase, call, how):
+def interrupt(begin, pair, command, phase, call, how):
     """Sends a signal to the controller while the second program is in a phase."""
     held = pair.programs[1]
     if command == "resume":
         gpuckpt("suspend", *pair.pids)
     before = held(sim, "Calls", call)
     held(sim, "Pause", call, True)
-    controller = spawn(product.COMMAND, command, *map(str, pair.pids), preload=False)
+    controller = begin(command, *pair.pids)
     eventually(lambda: held(sim, "Calls", call) > before)
     assert gpuckpt("status", held.pid)["phase"] == phase
     controller.send_signal(how)
@@ -167,9 +172,9 @@ def interrupt(spawn, pair, command, phase, call, how):
 
 
 @pytest.mark.parametrize(("command", "phase", "call"), PAUSES)
-def test_the_controller_is_killed_in_each_phase(start, spawn, command, phase, call):
-    interrupt(spawn, Pair(start(), start()), command, phase, call, signal.SIGKILL)
+def test_the_controller_is_killed_in_each_phase(start, begin, command, phase, call):
+    interrupt(begin, Pair(start(), start()), command, phase, call, signal.SIGKILL)
 
 
-def test_a_controller_that_is_stopped_does_not_keep_the_gates_closed(start, spawn):
-    interrupt(spawn, Pair(start(), start()), *PAUSES[2], signal.SIGSTOP)
+def test_a_controller_that_is_stopped_does_not_keep_the_gates_closed(start, begin):
+    interrupt(begin, Pair(start(), start()), *PAUSES[2], signal.SIGSTOP)

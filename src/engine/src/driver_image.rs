@@ -4,7 +4,7 @@
 //! during the restore. Here it has huge pages, and is kept for the next cycle or freed later.
 
 use crate::workers::in_background;
-use gpuckpt_image::{HostBuffer, side_by_side};
+use gpuckpt_image::{HostBuffer, PAGE, side_by_side};
 use parking_lot::Mutex;
 use std::{
     convert::Infallible,
@@ -13,7 +13,6 @@ use std::{
 
 /// The image holds at least a context. The driver's other mappings are far smaller.
 const MIN_SIZE: usize = 32 << 20;
-const PAGE: usize = 4096;
 const FAULTING_THREADS: usize = 8;
 
 /// The state of the driver's image. The checks for other mappings take no lock, and do not

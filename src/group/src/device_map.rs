@@ -3,7 +3,6 @@
 
 use crate::Gpu;
 use gpuckpt_control::{GpuNeed, units};
-use std::collections::BTreeMap;
 
 /// `used` are the GPUs that the processes have left. An error says what is wrong with the wishes.
 pub(crate) fn complete(
@@ -17,24 +16,13 @@ pub(crate) fn complete(
         let pair = |[old, new]: &[String; 2]| Ok([old.clone(), find(new, gpus)?.uuid.clone()]);
         return wishes.iter().map(pair).collect();
     }
-    let mut map = BTreeMap::new();
-    for [old, new] in wishes {
-        let (old, new) = (find(old, gpus)?, find(new, gpus)?);
-        if old.name != new.name {
-            return Err(format!(
-                "{old} and {new} are of different types; choose one like the first"
-            ));
-        }
-        if map.insert(&old.uuid, &new.uuid).is_some_and(|before| *before != new.uuid) {
-            return Err(format!("the device map has two places for {old}; give one"));
-        }
-    }
+    let mut pairs = resolve(wishes, gpus, gpus)?;
     if used.is_empty() || used.iter().any(|need| need.free.is_some()) {
         return Err("a device map is only for processes that have left the GPU altogether; \
-                    suspend without --keep-context first"
+                    first suspend them, and not with --keep-context"
             .into());
     }
-    if !map.keys().any(|old| is_used(old)) {
+    if !pairs.iter().any(|(old, _)| is_used(&old.uuid)) {
         let names: Vec<_> =
             gpus.iter().filter(|gpu| is_used(&gpu.uuid)).map(Gpu::to_string).collect();
         return Err(format!(
@@ -42,31 +30,67 @@ pub(crate) fn complete(
             names.join(", ")
         ));
     }
+    let is_named = |pairs: &[Pair], gpu: &Gpu| pairs.iter().any(|(old, _)| *old == gpu);
     // A GPU that is in use and not named stays where it is.
-    for need in used {
-        map.entry(&need.uuid).or_insert(&need.uuid);
-    }
-    let takers = |map: &BTreeMap<_, &String>, gpu: &Gpu| {
-        map.values().filter(|new| ***new == gpu.uuid).count()
-    };
-    if let Some(gpu) = gpus.iter().find(|gpu| takers(&map, gpu) > 1) {
-        return Err(format!("the device map puts two GPUs on {gpu}; give each a place of its own"));
+    for gpu in gpus.iter().filter(|gpu| is_used(&gpu.uuid)) {
+        if !is_named(&pairs, gpu) {
+            add(&mut pairs, (gpu, gpu))?;
+        }
     }
     // The others stay too if they can, and otherwise take the places that were left.
     for may_move in [false, true] {
         for gpu in gpus {
-            let fits =
-                |place: &&Gpu| place.uuid == gpu.uuid || (may_move && place.name == gpu.name);
-            if let Some(place) = gpus.iter().filter(fits).find(|place| takers(&map, place) == 0) {
-                map.entry(&gpu.uuid).or_insert(&place.uuid);
-            }
+            let fits = |place: &&Gpu| *place == gpu || (may_move && place.name == gpu.name);
+            let _ = gpus.iter().filter(fits).find(|place| add(&mut pairs, (gpu, place)).is_ok());
         }
     }
-    Ok(map.into_iter().map(|(old, new)| [old.clone(), new.clone()]).collect())
+    pairs.sort_by_key(|(old, _)| &old.uuid);
+    Ok(uuids(&pairs))
+}
+
+/// An old GPU, and the one in its place.
+pub type Pair<'a> = (&'a Gpu, &'a Gpu);
+
+/// Finds the GPUs of each wish, among the `old` and the `new` ones.
+pub fn resolve<'a>(
+    wishes: &[[String; 2]],
+    old: &'a [Gpu],
+    new: &'a [Gpu],
+) -> Result<Vec<Pair<'a>>, String> {
+    let mut pairs = Vec::new();
+    for [from, to] in wishes {
+        add(&mut pairs, (find(from, old)?, find(to, new)?))?;
+    }
+    Ok(pairs)
+}
+
+/// Adds a pair, unless its GPUs differ in type or one of them is in another.
+pub fn add<'a>(pairs: &mut Vec<Pair<'a>>, (old, new): Pair<'a>) -> Result<(), String> {
+    if old.name != new.name {
+        return Err(format!("{old} and {new} are of different types; choose one like the first"));
+    }
+    match pairs.iter().find(|pair| pair.0 == old || pair.1 == new) {
+        Some(&same) if same == (old, new) => {}
+        Some(other) if other.0 == old => {
+            return Err(format!("the device map has two places for {old}; give one"));
+        }
+        Some(_) => {
+            return Err(format!(
+                "the device map puts two GPUs on {new}; give each a place of its own"
+            ));
+        }
+        None => pairs.push((old, new)),
+    }
+    Ok(())
+}
+
+/// As requests name them.
+pub fn uuids(pairs: &[Pair]) -> Vec<[String; 2]> {
+    pairs.iter().map(|(old, new)| [old.uuid.clone(), new.uuid.clone()]).collect()
 }
 
 /// Finds a GPU by its index, or by its UUID with or without `GPU-`.
-pub fn find<'a>(text: &str, gpus: &'a [Gpu]) -> Result<&'a Gpu, String> {
+fn find<'a>(text: &str, gpus: &'a [Gpu]) -> Result<&'a Gpu, String> {
     let wanted = units::clean(text);
     let is_meant = |gpu: &&Gpu| {
         let uuid = gpu.uuid.to_lowercase();

@@ -4,7 +4,7 @@
 
 #![forbid(unsafe_code)]
 
-mod device_map;
+pub mod device_map;
 mod drain;
 mod gpus;
 mod group;
@@ -14,7 +14,6 @@ mod swap;
 mod tree;
 mod turn;
 
-pub use device_map::find as find_gpu;
 pub use gpus::{Gpu, Survey, ask_nvidia_smi};
 pub use group::{Local, Steps};
 pub use procedure::{carry_out, with_room};

@@ -6,6 +6,8 @@ use std::{
     ops::{Deref, DerefMut},
 };
 
+/// The size of the host's pages.
+pub const PAGE: usize = 4096;
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 /// Unmapping holds a lock that the application's own `mmap` needs, so it goes in steps.
 const RELEASE_STEP: usize = 256 << 20;

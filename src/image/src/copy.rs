@@ -1,5 +1,6 @@
 //! The copies between the image and the staging slots.
 
+use crate::PAGE;
 use std::{
     arch::x86_64::{
         __m256i, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
@@ -8,7 +9,6 @@ use std::{
 };
 
 const LINE: usize = 64;
-const PAGE: usize = 4096;
 /// A core has only so many loads in flight for one page, so a copy takes lines from several in turn.
 const BLOCK: usize = 4 * PAGE;
 /// The copies after which a [`Stager`] chooses again.

@@ -1,5 +1,6 @@
 //! A file that is open both through the page cache and past it.
 
+use crate::PAGE;
 use memmap2::{Mmap, MmapOptions};
 use std::{
     fs::{File, OpenOptions},
@@ -11,8 +12,6 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
-
-const PAGE: usize = 4096;
 
 pub(crate) struct Disk {
     pub cached: File,

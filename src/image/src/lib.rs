@@ -12,7 +12,7 @@ mod shared;
 mod threads;
 mod writer;
 
-pub use buffer::HostBuffer;
+pub use buffer::{HostBuffer, PAGE};
 pub use copy::{Stager, copy_uncached};
 pub use format::{Contents, Defect, Origin, VERSION};
 pub use index::{Form, Index, Tile};

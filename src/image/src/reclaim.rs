@@ -3,7 +3,7 @@
 //! A page that it takes turns to zeros, so bytes are whole if no more of their pages are all zeros
 //! than before.
 
-use gpuckpt_codec::PAGE;
+use crate::PAGE;
 
 /// How many of the pages hold only zeros.
 pub fn zero_pages(bytes: &[u8]) -> usize {

@@ -31,7 +31,7 @@ impl Bucket {
         for (name, value) in std::env::vars_os() {
             let name = name.to_string_lossy().to_lowercase();
             let value = value.to_string_lossy();
-            let value = value.trim_matches(|c: char| c.is_whitespace() || "\"'".contains(c));
+            let value = gpuckpt_control::units::unquote(&value);
             if let (true, Ok(key)) = (name.starts_with("aws_") && !value.is_empty(), name.parse()) {
                 let is_endpoint =
                     matches!(key, AmazonS3ConfigKey::Endpoint | AmazonS3ConfigKey::S3Endpoint);

@@ -1,6 +1,6 @@
 //! Whether a snapshot fits this machine, and which GPU stands for which.
 
-use gpuckpt_group::{Gpu, find_gpu};
+use gpuckpt_group::{Gpu, device_map};
 use serde::{Deserialize, Serialize};
 
 /// A machine's driver and GPUs.
@@ -35,34 +35,24 @@ impl Machine {
         if self.has(used) {
             return Ok(wishes.to_vec());
         }
-        let mut pairs = Vec::new();
-        for [from, to] in wishes {
-            pairs.push((find_gpu(from, &old.gpus)?, find_gpu(to, &self.gpus)?));
-        }
-        if let Some((from, to)) = pairs.iter().find(|(from, to)| from.name != to.name) {
-            return Err(format!(
-                "{from} and {to} are of different types; choose one like the first"
-            ));
-        }
+        let mut pairs = device_map::resolve(wishes, &old.gpus, &self.gpus)?;
         let mut rest =
             Vec::from_iter(old.gpus.iter().filter(|gpu| pairs.iter().all(|pair| pair.0 != *gpu)));
         rest.sort_by_key(|gpu| !used.contains(&gpu.uuid));
         for gpu in rest {
-            let is_free =
-                |place: &&Gpu| place.name == gpu.name && pairs.iter().all(|pair| pair.1 != *place);
-            match self.gpus.iter().filter(is_free).min_by_key(|place| place.index != gpu.index) {
-                Some(place) => pairs.push((gpu, place)),
-                None if used.contains(&gpu.uuid) => {
-                    let names = Vec::from_iter(self.gpus.iter().map(|gpu| &*gpu.name)).join(", ");
-                    return Err(format!(
-                        "the snapshot was taken on {gpu}, and this machine has no free one of that \
-                         type among [{names}]; restore it on such a GPU, or take a new snapshot"
-                    ));
-                }
-                None => {}
+            let mut places = Vec::from_iter(&self.gpus);
+            places.sort_by_key(|place| place.index != gpu.index);
+            let is_placed =
+                places.iter().any(|place| device_map::add(&mut pairs, (gpu, place)).is_ok());
+            if !is_placed && used.contains(&gpu.uuid) {
+                let names = Vec::from_iter(self.gpus.iter().map(|gpu| &*gpu.name)).join(", ");
+                return Err(format!(
+                    "the snapshot was taken on {gpu}, and this machine has no free one of that \
+                     type among [{names}]; restore it on such a GPU, or take a new snapshot"
+                ));
             }
         }
-        Ok(pairs.iter().map(|(from, to)| [from.uuid.clone(), to.uuid.clone()]).collect())
+        Ok(device_map::uuids(&pairs))
     }
 }
 
@@ -105,5 +95,10 @@ mod tests {
         );
         assert!(map("ab", "ab", "x", &[]).unwrap_err().contains("GPU 1 (large, b)"));
         assert!(map("a", "a", "xY", &[["0", "1"]]).unwrap_err().contains("different types"));
+        for (wishes, cause) in
+            [([["0", "1"], ["1", "1"]], "two GPUs on"), ([["0", "0"], ["0", "1"]], "two places")]
+        {
+            assert!(map("ab", "ab", "xy", &wishes).unwrap_err().contains(cause));
+        }
     }
 }

@@ -38,7 +38,7 @@ const UNLOCK: u8 = 4;
 
 /// Fails a call before `cuInit`, and holds it while the process is locked.
 pub fn admit(name: &str) -> CuResult {
-    if ["cuCheckpoint", "cuDriverGetVersion", "cuGetErrorString", "cuGetProcAddress"]
+    if ["cuCheckpoint", "cuGetErrorString", "cuGetProcAddress"]
         .iter()
         .any(|start| name.starts_with(start))
     {

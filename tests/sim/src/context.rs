@@ -48,16 +48,8 @@ api! {
         Ok(())
     }
 
-    fn cuDriverGetVersion(version: Out<i32>) {
-        put(version, 13000)
-    }
-
     fn cuDeviceGetCount(count: Out<i32>) {
         put(count, DEVICES)
-    }
-
-    fn cuDeviceGetName(name: Host, len: i32, device: Device) {
-        check_device(device).and_then(|()| name.write_text(len, "Simulated GPU"))
     }
 
     fn cuDeviceGetPCIBusId(id: Host, len: i32, device: Device) {

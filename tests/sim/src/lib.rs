@@ -53,15 +53,18 @@ struct Publishes(&'static str);
 impl Drop for Publishes {
     fn drop(&mut self) {
         let changes = [
-            "Alloc_",
+            "Alloc",
             "Create",
+            "CtxDestroy",
+            "CtxReset",
+            "CtxRetain",
             "Export",
             "Free",
             "Import",
+            "MemHandle",
             "Release",
-            "Unmap",
-            "CtxRetain",
             "SetLimit",
+            "Unmap",
         ];
         if changes.iter().any(|part| self.0.contains(part)) && !self.0.contains("Event") {
             cards::publish();

@@ -4,11 +4,12 @@ use crate::values::{
     DeviceMap, Pids, Source, device_map, path, pid, pids, size, source, timeout, url,
 };
 use clap::{
-    Args, Parser, Subcommand,
+    Args, CommandFactory, Parser, Subcommand,
     builder::{OsStringValueParser, TypedValueParser},
 };
 use clap_complete::Shell;
-use gpuckpt_control::Suspend;
+use gpuckpt_control::{Suspend, Target};
+use gpuckpt_group::{Choice, choose};
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed with the process unharmed, 2 wrong usage, \
@@ -23,6 +24,38 @@ pub struct Arguments {
     pub json: bool,
     #[command(subcommand)]
     pub command: Command,
+}
+
+impl Arguments {
+    /// Also takes `--wait 30s`, which clap cannot tell from `--wait PID`.
+    pub fn read() -> Self {
+        let mut words = Vec::from_iter(std::env::args_os());
+        let is_tree = words.iter().any(|word| word == "--tree");
+        let is_process = |pid: u32| {
+            Target(pid).is_preloaded().unwrap_or(false)
+                || (is_tree && choose(&[pid], Choice::Trees).is_ok())
+        };
+        let is_time = |text: &str| timeout(text).is_ok() && !pid(text).is_ok_and(is_process);
+        let is_split =
+            |pair: &[OsString]| pair[0] == "--wait" && pair[1].to_str().is_some_and(is_time);
+        let joined = words.windows(2).position(is_split).and_then(|place| {
+            let time = words.remove(place + 1);
+            words[place].extend(["=".as_ref(), &*time]);
+            Self::try_parse_from(words).ok()
+        });
+        joined.filter(|it| !matches!(it.command, Command::Run { .. })).unwrap_or_else(Self::parse)
+    }
+}
+
+pub fn completions(shell: Shell) -> String {
+    // The generator would offer the hidden commands too.
+    let all = Arguments::command();
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let command = clap::Command::new("gpuckpt").version(env!("CARGO_PKG_VERSION"));
+    let mut command = command.args(all.get_arguments()).subcommands(shown);
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command, "gpuckpt", &mut script);
+    String::from_utf8_lossy(&script).into()
 }
 
 #[derive(Subcommand)]
@@ -239,7 +272,7 @@ pub struct RestoreArguments {
 
 #[derive(Args)]
 pub struct Room {
-    /// If the GPU is full, wait for room: for 10 minutes, or as in --wait=30s
+    /// If the GPU is full, wait for room: for 10 minutes, or as in --wait 30s
     #[arg(long, value_name = "TIME", value_parser = timeout)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "10m")]
     pub wait: Option<Duration>,

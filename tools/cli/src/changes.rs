@@ -3,7 +3,9 @@
 use crate::{
     Output,
     arguments::{SwapArguments, Targets, Tracing},
-    choose, nvml, one_or_all, progress, render, trace,
+    nvml,
+    processes::{choose, one_or_all},
+    progress, render, trace,
 };
 use gpuckpt_control::{Failure, Request, Resume, Status};
 use gpuckpt_group::{Side, with_room};
@@ -68,10 +70,15 @@ pub fn swap(arguments: SwapArguments) -> Result<Output, Failure> {
     let after = trace::around(leaving.tracing.trace.as_deref(), &all, swap)?;
     check_is_heeded(&out.request, &after[0])?;
     let seconds = start.elapsed().as_secs_f64();
+    let mut both = before.iter().flatten().zip(after.iter().flatten());
+    let outcome = match both.all(|(before, after)| before.state == after.state) {
+        true => "there was nothing to swap; the one that is to leave comes first".into(),
+        false => format!("swapped in {seconds:.3} s"),
+    };
     let [left, arrived] = [0, 1].map(|side| describe(&before[side], &after[side]));
     let [out, back] = [0, 1].map(|side| one_or_all(&targets[side], &after[side]));
     Ok(Output {
-        text: format!("{left}\n{arrived}\nswapped in {seconds:.3} s"),
+        text: format!("{left}\n{arrived}\n{outcome}"),
         json: json!({ "out": out, "in": back, "seconds": seconds }),
     })
 }

@@ -1,16 +1,26 @@
 //! `gpuckpt demo`: starts a CUDA program, suspends it, resumes it and checks its memory.
 
-use crate::installation;
+use crate::{Output, installation};
 use anyhow::{Context, Result, anyhow, ensure};
 use gpuckpt_cuda::Driver;
+use serde_json::json;
 use std::{
     env,
-    io::{BufRead, BufReader},
+    io::{self, BufRead, BufReader, Write},
     process::{Command, Stdio},
 };
 
-/// Prints as it goes, and returns the program's verdict.
-pub fn run() -> Result<String> {
+/// Prints as it goes, to stderr if stdout is for JSON, and returns the program's verdict.
+pub fn run(is_json: bool) -> Result<Output> {
+    let screen = || if is_json { Stdio::from(io::stderr()) } else { Stdio::inherit() };
+    // A reader that has gone away must not leave the program suspended.
+    let say = |text: &str| {
+        let _ = if is_json {
+            writeln!(io::stderr(), "{text}")
+        } else {
+            writeln!(io::stdout(), "{text}")
+        };
+    };
     let gpuckpt = env::current_exe()?;
     let driver = Driver::load().ok().filter(|driver| driver.cuInit(0).is_ok());
     let keep_context = driver.as_ref().is_some_and(|driver| !driver.can_checkpoint());
@@ -28,18 +38,21 @@ pub fn run() -> Result<String> {
             "No GPU found: running on the simulated driver. Its times say nothing about speed.",
         ),
     };
-    println!("{place}");
+    say(place);
     let mut start = command();
     start.args(["run", "--"]).arg(&gpuckpt).args(["demo-program", mebibytes]);
     let mut program = start.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let mut said = BufReader::new(program.stdout.take().context("no pipe")?).lines();
-    println!("{}", said.next().context("the program ended early")??);
+    say(&said.next().context("the program ended early")??);
 
     let pid = program.id().to_string();
     let suspend = if keep_context { &["suspend", "--keep-context"][..] } else { &["suspend"] };
     let commands = [suspend, &["status"], &["resume"]].into_iter().try_for_each(|words| {
-        println!("\n$ gpuckpt {} {pid}", words.join(" "));
-        ensure!(command().args(words).arg(&pid).status()?.success(), "the command failed");
+        say(&format!("\n$ gpuckpt {} {pid}", words.join(" ")));
+        ensure!(
+            command().args(words).arg(&pid).stdout(screen()).status()?.success(),
+            "the command failed"
+        );
         Ok(())
     });
     if commands.is_err() {
@@ -49,5 +62,6 @@ pub fn run() -> Result<String> {
     let passed = program.wait()?.success();
     commands?;
     ensure!(passed, "the program's check failed");
-    Ok(format!("\n{}", said.next().context("the program gave no verdict")??))
+    let text = format!("\n{}", said.next().context("the program gave no verdict")??);
+    Ok(Output { text, json: json!({ "simulated": simulated.is_some() }) })
 }

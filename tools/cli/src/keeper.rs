@@ -60,6 +60,7 @@ fn serve(budget: Option<u64>) -> Result<Status, String> {
 /// The keeper is the one that the images' processes will ask.
 fn stage(path: &Path, files: Vec<PathBuf>) -> Result<Status, String> {
     let staged = || {
+        path.metadata().map_err(|error| error.to_string())?;
         let mut place = None;
         let mut with_gpu = |file: PathBuf| {
             let booking = Booking::read(&file)?;

@@ -99,10 +99,10 @@ pub fn list(rows: &[(Status, String)]) -> String {
         return "No process is using CUDA under gpuckpt. Start one with `gpuckpt run -- COMMAND`."
             .into();
     }
-    let mut lines = vec![format!("{:>8}  {:11}{:>12}  COMMAND", "PID", "STATE", "MEMORY")];
+    let mut lines = vec![format!("{:>8}  {:28}{:>12}  COMMAND", "PID", "STATE", "MEMORY")];
     for (status, command) in rows {
-        let (state, size) = (status.state.to_string(), Bytes(status.tracked_bytes));
-        lines.push(format!("{:>8}  {state:11}{size:>12}  {}", status.pid, plain(command)));
+        let (state, size) = (state(status), Bytes(status.tracked_bytes));
+        lines.push(format!("{:>8}  {state:28}{size:>12}  {}", status.pid, plain(command)));
     }
     lines.join("\n")
 }

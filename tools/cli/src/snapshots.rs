@@ -1,7 +1,8 @@
 //! `gpuckpt snapshot`, `restore` and `push`.
 
 use crate::{
-    Output, arguments::RestoreArguments, changes::carry_out, nvml, progress, values::Source,
+    Output, arguments::RestoreArguments, changes::carry_out, nvml, processes::failure, progress,
+    values::Source,
 };
 use gpuckpt_control::{
     Failure, Request, Status, Target,
@@ -20,8 +21,8 @@ use std::{
 
 pub fn take(pid: u32, folder: PathBuf, leave_running: bool) -> Result<Output, Failure> {
     let start = Instant::now();
-    let members = gpuckpt_group::choose(&[pid], Choice::Trees)
-        .map_err(|(pid, error)| crate::failure(pid, error))?;
+    let members =
+        gpuckpt_group::choose(&[pid], Choice::Trees).map_err(|(pid, error)| failure(pid, error))?;
     let job = Take {
         root: Target(pid).process(),
         members,
@@ -51,8 +52,10 @@ pub fn restore(arguments: RestoreArguments) -> Result<(Output, Target), Failure>
         Some(path) => File::options().append(true).create(true).mode(0o640).open(path),
         None => io::stderr().as_fd().try_clone_to_owned().map(File::from),
     };
-    let output =
-        output.map_err(|error| Failure::refusal(format!("cannot open the log: {error}")))?;
+    let output = output.map_err(|error| {
+        let path = log.unwrap_or("/dev/stderr".into());
+        Failure::refusal(format!("cannot open the log {path:?}: {error}"))
+    })?;
     let device_map = Vec::from_iter(device_map.into_iter().flat_map(|pairs| pairs.0));
     let fits = |folder: &Path| {
         let checked = gpuckpt_snapshot::check(&Folder(folder.into()), &machine, &device_map);

@@ -2,7 +2,12 @@
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use gpuckpt_control::units;
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use gpuckpt_snapshot::Folder;
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 #[derive(Clone)]
 pub enum Source {
@@ -41,13 +46,21 @@ pub fn url(text: &str) -> Result<String, &'static str> {
 pub fn source(text: OsString) -> Result<Source, &'static str> {
     match text.to_str().filter(|text| text.contains("://")) {
         Some(text) => url(text).map(Source::Url),
+        None if text.to_str().is_some_and(|text| pid(text).is_ok())
+            && !Path::new(&text).exists() =>
+        {
+            Err("expected a snapshot; `gpuckpt resume` brings a process back")
+        }
         None => absolute(text).map(Source::Folder),
     }
 }
 
 pub fn pid(text: &str) -> Result<u32, &'static str> {
     let pid = units::clean(text).parse().ok().filter(|pid| (1..=i32::MAX as u32).contains(pid));
-    pid.ok_or("expected a process id; `gpuckpt list` shows them")
+    pid.ok_or_else(|| match Path::new(text).join(Folder::MANIFEST).exists() {
+        true => "expected a process id; `gpuckpt restore` starts a snapshot",
+        false => "expected a process id; `gpuckpt list` shows them",
+    })
 }
 
 #[derive(Clone)]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
+import numbers
 import operator
 import os
 import time
@@ -42,6 +44,7 @@ def resume(
     timeout: float | None = None,
 ) -> Status:
     """Bring the process back. If the GPU is full, wait so many seconds for room."""
+    _check_seconds("wait", wait, 0, math.inf)
     # The library could wait too, but nothing would interrupt that.
     deadline = time.monotonic() + wait
     while True:
@@ -76,6 +79,7 @@ def suspended(
     A process that was suspended before stays so. One that suspends itself wakes early if the block
     uses the GPU.
     """
+    _check_seconds("wait", wait, 0, math.inf)
     before = status(pid)
     try:
         flags = _library.WAKE_FOR_CALLER
@@ -108,8 +112,7 @@ def _carry_out(
     **flags: Any,
 ) -> Status:
     """The library takes `options`, and the command `flags`."""
-    if timeout is not None and not 0.001 <= timeout <= 86_400:
-        raise ValueError(f"timeout={timeout!r} is not from 0.001 to 86400 seconds")
+    _check_seconds("timeout", 1 if timeout is None else timeout, 0.001, 86_400)
     path = None if folder is None else os.path.abspath(os.path.expanduser(folder))
     if path is not None and "\0" in path:
         raise ValueError(f"{path!r} is not a path")
@@ -120,6 +123,11 @@ def _carry_out(
     options.timeout_ms = round(1000 * (timeout or 0))
     options.folder = None if path is None else os.fsencode(path)
     return Status.of(_library.call(name, 0, ctypes.byref(options)))
+
+
+def _check_seconds(name: str, value: object, least: float, most: float) -> None:
+    if not isinstance(value, numbers.Real) or not least <= float(value) <= most:
+        raise ValueError(f"{name}={value!r} is not a number of seconds from {least} to {most}")
 
 
 def _other(pid: int | None) -> int | None:
