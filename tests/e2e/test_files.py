@@ -1,8 +1,8 @@
 """Suspending to a file."""
 
-import contextlib
 import ctypes
 import json
+import mmap
 import os
 import resource
 import shutil
@@ -54,9 +54,12 @@ def flip(file, offset):
 
 
 def is_cached(file, offset):
-    with file.open("rb") as opened, contextlib.suppress(BlockingIOError):
-        return os.preadv(opened.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT) == 1
-    return False
+    """Asks without reading: even a read that does not wait can bring the page in."""
+    options, state = {"offset": offset, "access": mmap.ACCESS_COPY}, ctypes.c_ubyte()
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 1, **options) as page:
+        start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+        assert ctypes.CDLL(None).mincore(start, ctypes.c_size_t(1), ctypes.byref(state)) == 0
+    return bool(state.value & 1)
 
 
 def test_the_memory_goes_to_a_private_file_and_not_to_the_host(start, store, on_gpu):
@@ -95,6 +98,7 @@ def test_the_disk_is_used_directly_unless_the_pages_are_cached(app, store):
     assert not is_cached(file, 32 * MiB) and read_from_disk() > 48 * MiB
     assert suspend_to(app, store, "--keep-context") == file
     before = file.read_bytes() and read_from_disk()
+    assert is_cached(file, 32 * MiB)
     gpuckpt("resume", app.pid)
     assert read_from_disk() < before + 16 * MiB and intact(app, buffers)
 
