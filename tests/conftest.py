@@ -29,6 +29,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A background job ignores these, and so would the programs. A handler is not inherited.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     if not config.getoption("--gpu"):
         os.environ["LD_LIBRARY_PATH"] = str(product.SIMULATED_DRIVER)
         os.environ["PATH"] = f"{product.SIMULATED_DRIVER}:{os.environ['PATH']}"
