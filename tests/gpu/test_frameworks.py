@@ -122,7 +122,7 @@ def test_a_pytorch_family_sees_each_others_writes_across_tree_cycles(spawn, kind
 def test_nccls_heartbeat_ends_a_suspended_process_unless_it_is_set_as_the_manual_says(spawn):
     def rank(**variables):
         quick = {"TORCH_NCCL_DUMP_ON_TIMEOUT": 0, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 100}
-        return Steps(spawn(*WORKLOAD, "nccl", **quick, **variables))
+        return Steps(spawn(*WORKLOAD, "nccl_without_pause", **quick, **variables))
 
     doomed = rank(TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC=3)
     spared = [

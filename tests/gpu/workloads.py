@@ -100,16 +100,21 @@ def triton_threads():
             yield torch.cat(list(threads.map(work, *zip(*lanes, strict=True)))).numpy()
 
 
-def nccl():
+def nccl(size=1 << 22):
     torch = deterministic_torch()
     group = torch.distributed
     group.init_process_group("nccl", store=group.HashStore(), rank=0, world_size=1)
-    x, gathered = torch.randn(2, 1 << 22, device="cuda")
+    x, gathered = torch.randn(2, size, device="cuda")
     while True:
         group.all_reduce(x, group.ReduceOp.AVG)
         group.all_gather_into_tensor(gathered, x)
         x = torch.sin(3 * gathered)
         yield x.cpu().numpy()
+
+
+def nccl_without_pause():
+    """PyTorch's watchdog calls CUDA only if a collective has begun since its last look."""
+    return nccl(size=256)
 
 
 def jax_training():
