@@ -24,18 +24,22 @@ def draw(results: Json) -> None:
     from matplotlib.figure import Figure
 
     rows = {name: row for name, row in results["rows"].items() if "stock" in row}
-    figure = Figure(figsize=(9, 0.36 * len(rows) + 1.2), layout="constrained")
+    figure = Figure(figsize=(9, 0.54 * len(rows) + 1.2), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     for panel, action, title in zip(
         panels, ("suspend", "resume"), ("Repeated suspend", "Resume"), strict=True
     ):
         for tool, label, shift, colour in (
-            ("stock", "stock driver", -0.2, "#9aa0a6"),
-            ("gpuckpt", "gpuckpt", 0.2, "#1a73e8"),
+            ("stock", "stock driver", -0.28, "#9aa0a6"),
+            ("gpuckpt", "gpuckpt", 0, "#1a73e8"),
+            ("keeper", "with the keeper", 0.28, "#e8710a"),
         ):
-            seconds = [row[tool][action]["seconds"] for row in rows.values()]
-            places = [index + shift for index in range(len(rows))]
-            bars = panel.barh(places, seconds, 0.4, color=colour, label=label)
+            seconds = {
+                index + shift: row[tool][action]["seconds"]
+                for index, row in enumerate(rows.values())
+                if tool in row
+            }
+            bars = panel.barh([*seconds], [*seconds.values()], 0.28, color=colour, label=label)
             panel.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
         panel.set(title=title, xlabel="seconds", xmargin=0.12)
         panel.spines[["top", "right"]].set_visible(False)
