@@ -136,6 +136,19 @@ def unblock(cu):
     ctypes.CDLL(None).sem_post(cu.semaphore)
 
 
+class Array:
+    """What the CUDA array interface asks for."""
+
+    def __init__(self, address, shape, strides=None, typestr="|u1"):
+        self.__cuda_array_interface__ = {
+            "data": (address, False),
+            "shape": shape,
+            "strides": strides,
+            "typestr": typestr,
+            "version": 3,
+        }
+
+
 def left_to_driver(app):
     """The bytes for each reason."""
     return {left["reason"]: left["bytes"] for left in gpuckpt("inspect", app.pid)["left_to_driver"]}

@@ -7,22 +7,9 @@ import pytest
 
 import gpuckpt
 from tests.sharing import share, share_handle
-from tests.support import cycle, intact, status
+from tests.support import Array, cycle, intact, status
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
-
-
-class Array:
-    """What the CUDA array interface asks for."""
-
-    def __init__(self, address, shape, strides=None, typestr="|u1"):
-        self.__cuda_array_interface__ = {
-            "data": (address, False),
-            "shape": shape,
-            "strides": strides,
-            "typestr": typestr,
-            "version": 3,
-        }
 
 
 class Packed:

@@ -9,6 +9,7 @@ import pytest
 import gpuckpt as package
 from tests.sharing import Pair, share_event
 from tests.support import (
+    Array,
     await_state,
     capture_for,
     eventually,
@@ -34,9 +35,7 @@ def stays(app, state, seconds=1):
 
 def test_it_leaves_and_comes_back_with_no_command_and_saves_what_is_marked(idler):
     def mark(cu):
-        cu.cache = type("Array", (), {})()
-        interface = {"data": (buffers[1].address, False), "shape": (MiB,), "typestr": "|u1"}
-        cu.cache.__cuda_array_interface__ = interface
+        cu.cache = Array(buffers[1].address, (MiB,))
         package.discardable(cu.cache)
 
     buffers = fill(idler)
