@@ -15,7 +15,7 @@ const SAMPLE: usize = 256 << 20;
 const ROOM: u64 = 1 << 30;
 /// PCIe 4 x16 gives 25 GB/s.
 const SLOW_LINK: f64 = 20e9;
-/// The three are from `docs/benchmarks.md`: the driver's part of a resume, the share of the link
+/// The three are typical of an H100 host: the driver's part of a resume, the share of the link
 /// that an upload gets with enough cores and without, and what bf16 weights shrink to.
 const DRIVER_SECONDS: f64 = 0.25;
 const LINK_SHARES: [f64; 2] = [0.9, 0.75];
