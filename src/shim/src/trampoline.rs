@@ -2,7 +2,7 @@
 //!
 //! Each function has a [`Slot`] and a stub that loads the slot's address and jumps to [`entry`].
 //! The stubs of the functions in `entry_points.txt` are the library's exports. Spare ones serve the
-//! functions of a newer driver.
+//! functions of a newer driver. At an open gate, those that are [`uncounted`] jump to the driver.
 
 use crate::{
     contained,
@@ -41,6 +41,18 @@ pub struct Slot {
 
 static SLOTS: [Slot; EXPORTS + SPARES] = [const { Slot::new() }; _];
 
+/// Whether a function only waits at a closed gate, and is not counted as in flight.
+///
+/// PyTorch asks these questions nine times for each launch, and counting them costs an eager model
+/// over 0.5% of its time. One that has passed the gate can reach the driver at any point of a
+/// suspend or a resume, so each must be among [`polling`]'s harmless functions, and have no hook.
+const fn uncounted(name: &str) -> bool {
+    matches!(
+        name.as_bytes(),
+        b"cuCtxGetDevice" | b"cuCtxGetDevice_v2" | b"cuDevicePrimaryCtxGetState"
+    )
+}
+
 macro_rules! exports {
     ($($slot:literal $name:ident)*) => {
         const EXPORTS: usize = [$($slot),*].len();
@@ -55,8 +67,20 @@ macro_rules! exports {
             #[unsafe(naked)]
             extern "C" fn $name() {
                 naked_asm!(
+                    ".if {uncounted}",
+                    "mov rax, qword ptr [rip + {slots} + {offset} + {short_way}]",
+                    "cmp dword ptr [rip + {state}], 0",
+                    "jne 2f",
+                    "test rax, rax",
+                    "jz 2f",
+                    "jmp rax",
+                    "2:",
+                    ".endif",
                     "lea r11, [rip + {slots} + {offset}]",
                     "jmp {entry}",
+                    uncounted = const uncounted(stringify!($name)) as u8,
+                    short_way = const offset_of!(Slot, short_way),
+                    state = sym gate::STATE,
                     slots = sym SLOTS,
                     offset = const $slot * size_of::<Slot>(),
                     entry = sym entry,
@@ -69,7 +93,7 @@ macro_rules! exports {
 include!(concat!(env!("OUT_DIR"), "/exports.rs"));
 
 /// `SPARES` stubs, `SPARE_STUB_SIZE` bytes apart.
-// SAFETY: each is the same as an export.
+// SAFETY: each is the same as a counted export.
 #[unsafe(naked)]
 extern "C" fn spare_stubs() {
     naked_asm!(
@@ -301,6 +325,18 @@ mod tests {
     fn every_exported_name_finds_its_own_slot() {
         for (slot, name) in NAMES.iter().enumerate() {
             assert_eq!(exported(name.trim_end_matches('\0')), Some(slot), "{name}");
+        }
+    }
+
+    #[test]
+    fn an_uncounted_function_is_harmless_and_has_no_hook() {
+        let names = NAMES.iter().map(|name| name.trim_end_matches('\0'));
+        let names = Vec::from_iter(names.filter(|name| uncounted(name)));
+        assert_eq!(names.len(), 3);
+        for name in names {
+            let real = 1;
+            assert_eq!(polling::stand_in(name, real), real, "{name}");
+            assert_eq!(hooks::treatment(name), (0, true), "{name}");
         }
     }
 }

@@ -50,6 +50,7 @@ pub fn admit(name: &str) -> CuResult {
     if [
         "cuCtxGetCurrent",
         "cuCtxGetDevice",
+        "cuCtxGetDevice_v2",
         "cuCtxSetCurrent",
         "cuDeviceGetCount",
         "cuDevicePrimaryCtxGetState",

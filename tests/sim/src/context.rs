@@ -41,6 +41,11 @@ fn destroy(context: Context) -> CuResult {
     Ok(())
 }
 
+fn device_of(context: Option<Context>) -> Result<Device, Code> {
+    let context = context.ok_or(Code::INVALID_CONTEXT)?;
+    Ok(world().contexts.get(&context).ok_or(Code::CONTEXT_IS_DESTROYED)?.device)
+}
+
 api! {
     fn cuInit(flags: u32) {
         ensure(flags == 0, Code::INVALID_VALUE)?;
@@ -143,8 +148,11 @@ api! {
     }
 
     fn cuCtxGetDevice(device: Out<Device>) {
-        let context = current_handle().ok_or(Code::INVALID_CONTEXT)?;
-        put(device, world().contexts.get(&context).ok_or(Code::CONTEXT_IS_DESTROYED)?.device)
+        put(device, device_of(current_handle())?)
+    }
+
+    fn cuCtxGetDevice_v2(device: Out<Device>, context: Context) {
+        put(device, device_of(Some(context).filter(|&it| it != Context::default()).or_else(current_handle))?)
     }
 
     fn cuDeviceTotalMem_v2(size: Out<usize>, device: Device) {

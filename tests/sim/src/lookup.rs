@@ -23,7 +23,11 @@ const PER_THREAD_STREAM: u64 = 2;
 
 /// The newest ABI that `version` knows, or 0.
 fn find(name: &str, version: i32, flags: u64) -> usize {
-    let v2_since = if name == "cuGetProcAddress" { 12000 } else { 3020 };
+    let v2_since = match name {
+        "cuGetProcAddress" => 12000,
+        "cuCtxGetDevice" => 13000,
+        _ => 3020,
+    };
     let versions = if version >= v2_since { &["_v2", ""][..] } else { &[""] };
     let variants = if flags == PER_THREAD_STREAM { &["_ptsz", ""][..] } else { &[""] };
     let mut names = versions
