@@ -19,6 +19,7 @@ from tools.devkit.cuda import KiB, MiB
 from tools.devkit.product import host_bytes
 
 THREADS = 8
+SIZES = [64 * KiB, 2 * MiB]
 # A real context's own memory grows by a block of 2 MiB in the first cycles, and then stays level.
 DRIVERS_GROWTH = 4 * MiB
 
@@ -28,7 +29,7 @@ def churn(cu, seed):
     rng, stream, live, wrong, rounds = random.Random(seed), cu.stream(), [], 0, 0
     while not cu.stop:
         rounds += 1
-        size, pooled = rng.choice([64 * KiB, 2 * MiB]), rng.random() < 0.02
+        size, pooled = rng.choice(SIZES), rng.random() < 0.02
         address = (
             cu.get("cuMemAllocAsync", size, stream) if pooled else cu.get("cuMemAlloc_v2", size)
         )
@@ -79,7 +80,8 @@ def test_cycles_under_load_leave_no_wrong_byte_and_no_leak(start, on_gpu):
         await_rest(app)
 
     app, rng, cycles = start(**STEADY_MALLOC), random.Random(1), 100 if on_gpu else 1000
-    app(lambda cu: cu.cuMemFree_v2(cu.get("cuMemAllocAsync", 2 * MiB, 0)))
+    # Both the driver's pool and ours exist before the baseline, however few rounds the load makes.
+    app(lambda cu: [cu.cuMemFree_v2(cu.get("cuMemAllocAsync", size, 0)) for size in SIZES])
     under_load(cycles // 20)
     (threads, descriptors, free, objects), memory = resources(app, on_gpu), host_bytes(app.pid)
     under_load(cycles)
