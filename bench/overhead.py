@@ -3,17 +3,19 @@
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean, median, stdev
 
 from bench.cycles import Json, load, on_workload, timed
 from tools.devkit.cuda import Cuda
 from tools.devkit.product import environment, gpuckpt
 from tools.devkit.remote import Remote
 
-ROUNDS = 15
+BATCHES, TOKENS_A_TURN = 6, 2
+TURNS = {"graph": 10, "eager": 50}
 
 
 def calls() -> Json:
@@ -33,12 +35,12 @@ def calls() -> Json:
 
 def time_tokens(cu: Cuda, graph: bool, core: int) -> float:
     os.sched_setaffinity(0, [core])
-    seconds: float = vars(cu)["workload"].llama.seconds_per_token(graph)
+    seconds: float = vars(cu)["workload"].llama.seconds_per_token(graph, TOKENS_A_TURN)
     return seconds
 
 
-def tokens() -> Json:
-    """Seconds a token. Two processes of each kind take turns, and their spread shows the noise."""
+def pairs_of_one_batch() -> Iterator[tuple[str, float, float]]:
+    """For each mode and pair of new processes: the plain one's time, and the other's over that."""
     core = max(os.sched_getaffinity(0))
     with ExitStack() as stack:
         programs = [stack.enter_context(Remote(preload)) for preload in (False, True, True, False)]
@@ -46,13 +48,30 @@ def tokens() -> Json:
             program.send(load, "llama")
         for program in programs:
             program.result()
-        result = {}
-        for mode, graph in (("graph", True), ("eager", False)):
-            rounds = [[p(time_tokens, graph, core) for p in programs] for _ in range(ROUNDS)]
-            a, b, c, d = (median(times) for times in zip(*rounds, strict=True))
-            added = 100 * (mean([b, c]) / mean([a, d]) - 1)
-            result[mode] = {"plain": [a, d], "preloaded": [b, c], "added_percent": added}
-        return result
+        for mode, count in TURNS.items():
+            turns = [
+                [p(time_tokens, mode == "graph", core) for p in programs] for _ in range(count)
+            ]
+            for plain, preloaded in ((0, 1), (3, 2)):
+                ratio = median(turn[preloaded] / turn[plain] for turn in turns)
+                yield mode, median(turn[plain] for turn in turns), ratio
+
+
+def compare_tokens(pairs: list[tuple[float, float]]) -> Json:
+    """Sums up pairs of a plain time and a ratio."""
+    added = [100 * (ratio - 1) for _, ratio in pairs]
+    return {
+        "plain": [seconds for seconds, _ in pairs],
+        "preloaded": [seconds * ratio for seconds, ratio in pairs],
+        "added_percent": mean(added),
+        "standard_error_percent": stdev(added) / len(added) ** 0.5,
+    }
+
+
+def tokens() -> Json:
+    """Seconds a token. Like processes differ by as much as the library adds, so it takes many."""
+    pairs = [pair for _ in range(BATCHES) for pair in pairs_of_one_batch()]
+    return {mode: compare_tokens([p[1:] for p in pairs if p[0] == mode]) for mode in TURNS}
 
 
 def status() -> Json:

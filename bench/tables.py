@@ -1,6 +1,7 @@
 """The benchmark's JSON as Markdown."""
 
 from collections.abc import Iterable, Iterator
+from statistics import mean
 
 from bench.cycles import Json
 
@@ -120,10 +121,9 @@ def overheads(results: Json) -> Iterator[list[str]]:
             name = f"A {kind} call, {threads} thread{'s' * (threads != '1')}"
             yield [name, f"{plain:.1f} ns", f"{preloaded:.1f} ns", f"{preloaded - plain:+.1f} ns"]
     for mode, token in results.get("tokens", {}).items():
-        times = (
-            ", ".join(f"{1000 * s:.3f}" for s in token[kind]) for kind in ("plain", "preloaded")
-        )
-        yield [f"A token, {mode}", *(f"{ms} ms" for ms in times), f"{token['added_percent']:+.2f}%"]
+        times = (f"{1000 * mean(token[kind]):.3f} ms" for kind in ("plain", "preloaded"))
+        added = f"{token['added_percent']:+.2f}% ± {token['standard_error_percent']:.2f}"
+        yield [f"A token, {mode}", *times, added]
 
 
 def markdown(results: Json) -> str:

@@ -86,7 +86,7 @@ class Llama:
     def answer(self, token: int) -> list[str]:
         return [self.generate(token, 4, graph) for graph in (True, False)]
 
-    def seconds_per_token(self, graph: bool, steps: int = 8) -> float:
+    def seconds_per_token(self, graph: bool, steps: int) -> float:
         start = time.perf_counter()
         self.generate(1, steps, graph)
         return (time.perf_counter() - start) / steps
