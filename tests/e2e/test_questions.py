@@ -4,12 +4,15 @@ import ctypes
 
 import pytest
 
-from tests.support import cycle, eventually, fill, in_thread, intact
+from tests.support import cycle, eventually, fill, in_thread, intact, sim
 from tools.devkit.cuda import ints
 from tools.devkit.product import gpuckpt
 
-QUESTIONS = ["cuCtxGetDevice", "cuCtxGetDevice_v2", "cuDevicePrimaryCtxGetState"]
-ANSWERS = dict(zip(QUESTIONS, [(0, 0), (0, 0), (0, 1)], strict=True))
+ANSWERS = {
+    "cuCtxGetDevice": (0, 0),
+    "cuCtxGetDevice_v2": (0, 0),
+    "cuDevicePrimaryCtxGetState": (0, 1),
+}
 
 
 def ask(function, name, context=0):
@@ -30,7 +33,7 @@ def past_the_library(cu, name):
     return ctypes.CFUNCTYPE(ctypes.c_int)(real)
 
 
-@pytest.fixture(params=QUESTIONS)
+@pytest.fixture(params=list(ANSWERS))
 def name(request, app):
     if not app(lambda cu, name: hasattr(cu.library, name), request.param):
         pytest.skip("the driver is older than this function")
@@ -75,14 +78,14 @@ def test_a_question_in_flight_does_not_hold_up_a_suspend(app):
     name = "cuCtxGetDevice_v2"
 
     def stall(cu):
-        cu.library.simPause(name.encode(), ctypes.c_uint64(1))
+        sim(cu, "Pause", name, True)
         cu.answer = in_thread(cu, lambda: ask(getattr(cu.library, name), name))
-        eventually(lambda: cu.library.simCalls(name.encode()) == 1)
+        eventually(lambda: sim(cu, "Calls", name) == 1)
 
     buffers = fill(app)
     app(stall)
     gpuckpt("suspend", app.pid, "--timeout", "5s")
-    app(lambda cu: cu.library.simPause(name.encode(), ctypes.c_uint64(0)))
+    app(sim, "Pause", name, False)
     assert app(lambda cu: cu.answer()) == ANSWERS[name]
     gpuckpt("resume", app.pid)
     assert intact(app, buffers)
