@@ -8,7 +8,12 @@ TRIPLE := x86_64-unknown-linux-gnu
 CARGO := cargo $(if $(FOR_GLIBC),zigbuild --target $(TRIPLE).$(FOR_GLIBC),build)
 RELEASE := $(TARGET)/$(if $(FOR_GLIBC),$(TRIPLE)/)release
 
-.PHONY: build demo install wheel test lint kernels
+# The last release, which this one must work with. The tests build it from the history.
+RELEASED := 562e4de
+# The quick end-to-end tests that touch the most.
+SMOKE := command cycle layers manual memory room sharing swap
+
+.PHONY: build demo install wheel check test lint kernels
 
 build:
 	$(CARGO) --release --locked
@@ -28,7 +33,11 @@ wheel: $(VENV)/pytest
 	rm -f dist/*.whl
 	PATH="$(CURDIR)/$(VENV):$$PATH" FOR_GLIBC=$(OLDEST_GLIBC) hatchling build --target wheel
 
-test: lint build wheel
+check: lint build
+	cargo test --locked
+	$(VENV)/pytest $(SMOKE:%=tests/e2e/test_%.py)
+
+test: lint build wheel target/released/debug/gpuckpt
 	cargo test --locked
 	$(VENV)/pytest
 
@@ -39,6 +48,12 @@ lint: $(VENV)/pytest
 	$(VENV)/ruff check
 	$(VENV)/mypy
 	$(VENV)/python tools/compile_kernels.py --check
+
+target/released/debug/gpuckpt:
+	mkdir -p target/released/source
+	git archive $(RELEASED) | tar -x -C target/released/source
+	cd target/released/source && CARGO_PROFILE_DEV_DEBUG=0 \
+		cargo build --locked --target-dir .. --package gpuckpt-cli --package gpuckpt-shim
 
 kernels: $(VENV)/pytest
 	$(VENV)/python tools/compile_kernels.py

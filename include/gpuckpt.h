@@ -53,6 +53,33 @@ int gpuckpt_status(pid_t pid, char **reply);
 int gpuckpt_mark_discardable(uint64_t address, size_t size, uint64_t *mark, char **reply);
 void gpuckpt_lift_mark(uint64_t mark);
 
+/* What a callback is told about a suspend, and where it answers. */
+struct gpuckpt_suspension {
+    uint32_t flags;      /* GPUCKPT_FLAG_KEEP_CONTEXT, GPUCKPT_FLAG_DISCARD and GPUCKPT_FLAG_WAKE. */
+    uint32_t timeout_ms; /* How long the callback has. */
+    char message[504];   /* Empty. It may be set to why the callback fails, or to a note for the user. */
+};
+
+/* Any member may be NULL. The callbacks run on a thread of the library's with no current context, beside
+ * the application's threads, and may call CUDA. They must not throw. */
+struct gpuckpt_callbacks {
+    const char *name; /* For messages. It is copied. */
+    /* Called before a running process is suspended, whoever asks. If it returns non-zero, or not in
+     * time, the suspend fails and the process runs on. */
+    int (*before_suspend)(void *data, struct gpuckpt_suspension *suspension);
+    /* Called once for each before_suspend that has returned 0: after the resume, or after the suspend
+     * has failed. */
+    void (*after_resume)(void *data);
+    void *data;
+    uint64_t reserved[4];
+};
+
+/* This works before CUDA has started too. `id` may be NULL. */
+int gpuckpt_add_callbacks(const struct gpuckpt_callbacks *callbacks, uint64_t *id, char **reply);
+/* No callback starts afterwards. It waits for one that is running, unless a callback calls it, and fails
+ * if that takes longer than GPUCKPT_TIMEOUT. */
+int gpuckpt_remove_callbacks(uint64_t id, char **reply);
+
 #ifdef __cplusplus
 }
 #endif

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import cloudpickle
@@ -43,6 +44,8 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
     items[:] = [item for item in items if not item.get_closest_marker(other)]
     for item in items:
+        if item.get_closest_marker("root") and os.geteuid():
+            item.add_marker(pytest.mark.skip(reason="this needs root"))
         # The programs then need not import pytest.
         cloudpickle.register_pickle_by_value(sys.modules[item.module.__name__])
 
@@ -56,6 +59,14 @@ def on_gpu(pytestconfig):
 def runtime_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUCKPT_RUNTIME_DIR", str(tmp_path / "runtime"))
     return tmp_path / "runtime"
+
+
+@pytest.fixture
+def public():
+    """A folder that every user can pass through."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
 
 
 @pytest.fixture

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import json
 import os
+import socket
 import threading
 import time
 from pathlib import Path
@@ -19,6 +21,7 @@ DEINITIALIZED, ILLEGAL_STATE, NOT_READY, ILLEGAL_ADDRESS, NOT_SUPPORTED = 4, 401
 CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, UNKNOWN = 900, 901, 999
 # glibc would otherwise keep the simulated kernels' large buffers, in the arena of each thread.
 STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": 128 * KiB}
+NOBODY = 65534
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 
 
@@ -31,6 +34,14 @@ def eventually(condition, seconds=30):
 
 def socket_name(pid):
     return f"\0gpuckpt/{os.stat(f'/proc/{pid}/ns/pid').st_ino}/{pid}"
+
+
+def exchange(name, *pieces):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(name)
+        for piece in pieces:
+            connection.sendall(piece)
+        return json.loads(connection.makefile().readline())
 
 
 def status(app):
@@ -67,6 +78,23 @@ def await_rest(app):
 def cycle(app, *flags):
     assert gpuckpt("suspend", app.pid, *flags)["state"] == "suspended"
     assert gpuckpt("resume", app.pid)["state"] == "running"
+
+
+def become(cu, user):
+    os.setgroups([])
+    os.setresgid(user, user, user)
+    os.setresuid(user, user, user)
+
+
+@contextlib.contextmanager
+def paused(program, call):
+    """Makes a driver call of the program's wait, and gives a function that waits for it to come."""
+    before = program(sim, "Calls", call)
+    program(sim, "Pause", call, True)
+    try:
+        yield lambda: eventually(lambda: program(sim, "Calls", call) > before)
+    finally:
+        program(sim, "Pause", call, False)
 
 
 def fill(app):
@@ -168,9 +196,24 @@ def complaint(*words):
     return done.stderr
 
 
-def failing(program, nth, work, call="*"):
-    """Runs `work` while the program's nth call fails. Also returns whether that call came."""
-    program(sim, "Fail", call, nth, UNKNOWN)
+def called_by(program, work):
+    """The driver functions that the program calls during `work`."""
+
+    def counts(cu):
+        names = ctypes.string_at(sim(cu, "Called")).decode().split()
+        return {name: sim(cu, "Calls", name) for name in names}
+
+    before = program(counts)
+    work()
+    return [name for name, count in program(counts).items() if count > before.get(name, 0)]
+
+
+def failing(program, nth, work, call="*", lasting=False):
+    """Runs `work` while the program's nth call fails, and if `lasting` all later ones too.
+
+    Also returns whether that call came.
+    """
+    program(sim, "FailFrom" if lasting else "Fail", call, nth, UNKNOWN)
     at = program(sim, "Calls", call) + nth
     result = work()
     has_struck = program(sim, "Calls", call) >= at

@@ -1,6 +1,5 @@
 """The gpuckpt command and the control socket, as users and scripts meet them."""
 
-import json
 import os
 import pty
 import shutil
@@ -10,11 +9,19 @@ import subprocess
 
 import pytest
 
-from tests.support import TRACKED, complaint, cycle, fill, intact, sim, socket_name, status
+from tests.support import (
+    TRACKED,
+    complaint,
+    cycle,
+    exchange,
+    fill,
+    intact,
+    sim,
+    socket_name,
+    status,
+)
 from tools.devkit import product
 from tools.devkit.product import COMMAND, SHIM, gpuckpt
-
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
 @pytest.fixture
@@ -139,14 +146,6 @@ def test_a_terminal_gets_a_progress_bar(app):
     assert command.returncode == 0
 
 
-def exchange(name, *pieces):
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(name)
-        for piece in pieces:
-            connection.sendall(piece)
-        return json.loads(connection.makefile().readline())
-
-
 def test_the_documented_messages_work_beside_a_stalled_client(app):
     name = socket_name(app.pid)
     with socket.socket(socket.AF_UNIX) as stalled:
@@ -158,7 +157,7 @@ def test_the_documented_messages_work_beside_a_stalled_client(app):
         assert "at most 4096 bytes" in exchange(name, b"x" * 5000)["error"]["message"]
 
 
-@needs_root
+@pytest.mark.root
 def test_another_user_is_refused(app, start):
     def ask_as_nobody(cu, name):
         os.setresuid(65534, 65534, 65534)

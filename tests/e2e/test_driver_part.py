@@ -55,7 +55,8 @@ def test_the_stack_limit_is_put_back(app, on_gpu):
     app(lambda cu: cu.cuCtxSetLimit(0, 2048))
     cycle(app)
     assert app(Cuda.get, "cuCtxGetLimit", 0) == 2048
-    assert on_gpu or app(sim, "CheckpointedBytes") < 33 * MiB
+    # The shrunk context, and the small buffer's slab.
+    assert on_gpu or app(sim, "CheckpointedBytes") == (32 + 2) * MiB
     assert intact(app, buffers)
 
 

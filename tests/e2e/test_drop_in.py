@@ -9,7 +9,18 @@ from pathlib import Path
 import pytest
 
 from tests.servers import CRIU, await_end, crius_turn
-from tests.support import await_rest, await_state, cycle, eventually, fill, intact, status
+from tests.support import (
+    UNKNOWN,
+    await_rest,
+    await_state,
+    cycle,
+    eventually,
+    fill,
+    intact,
+    paused,
+    sim,
+    status,
+)
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import descendants, gpuckpt
@@ -166,3 +177,62 @@ def test_crius_own_plugin_dumps_and_restores_a_server(servers, tmp_path, on_gpu,
     assert server.ask() == undisturbed.ask()
     eventually(lambda: gpuckpt("status", "--tree", server.pid)[0]["cycles"] == 2)
     assert len(list(tmp_path.glob("gpu/*"))) == 2 * to_file, "each dump keeps its image"
+
+
+@pytest.mark.sim
+def test_after_an_unlock_from_outside_a_resume_that_fails_is_tried_again(app, start):
+    buffers, driver = fill(app), start(preload=False)
+    act("lock", app.pid)
+    app(sim, "Fail", "cuMemCreate", 1, UNKNOWN)
+    assert driver(Cuda.checkpoint, "Unlock", app.pid) == 0
+    await_state(app, "running")
+    assert "copy_in failed" in app.stderr() and intact(app, buffers)
+
+
+@pytest.mark.sim
+def test_a_lock_whose_caller_has_timed_out_is_undone(app, spawn):
+    buffers = fill(app)
+    with paused(app, "cuMemcpyDtoHAsync_v2") as await_call:
+        caller = spawn(product.DROP_IN, "--action", "lock", "--pid", str(app.pid), preload=False)
+        await_call()
+        caller.kill()
+        caller.wait()
+    assert intact(app, buffers) and "raise CRIU's --timeout" in app.stderr()
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("caller", ["tool", "api"])
+def test_a_process_in_another_network_namespace_is_never_left_to_the_driver(
+    keeper, start, app, caller
+):
+    served = start(launcher=["unshare", "--net"], GPUCKPT_KEEPER=1)
+    buffers = fill(served)
+    for command in ("suspend", "resume"):
+        enter = ["nsenter", f"--target={served.pid}", "--net", product.COMMAND]
+        subprocess.run([*enter, command, str(served.pid)], check=True)
+
+    no_entry = ["setpriv", "--bounding-set=-sys_admin"]
+    if caller == "tool":
+        words = [*no_entry, product.DROP_IN, "--toggle", "--pid", str(served.pid)]
+        refused = subprocess.run(words, capture_output=True, text=True)
+        assert refused.returncode == 1 and "another network namespace" in refused.stderr
+    else:
+        outsider = start(launcher=no_entry)
+        assert outsider(Cuda.checkpoint, "Lock", served.pid) != 0
+        assert "another network namespace" in outsider.stderr()
+
+    for action in ("Lock", "Checkpoint", "Restore", "Unlock"):
+        if caller == "tool":
+            act(action, served.pid)
+        else:
+            assert app(Cuda.checkpoint, action, served.pid) == 0
+    assert intact(served, buffers)
+
+
+def test_launch_job_goes_to_the_stock_tool(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{product.DROP_IN.parent}:{tmp_path}")
+    code, line = tool("--launch-job", "server", "--help")
+    assert code == 1 and "needs NVIDIA's cuda-checkpoint" in line
+    (tmp_path / "cuda-checkpoint").write_text('#!/bin/sh\necho stock "$@"\n')
+    (tmp_path / "cuda-checkpoint").chmod(0o755)
+    assert tool("-j", "server", "--help") == (0, "stock -j server --help\n")

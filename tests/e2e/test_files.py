@@ -178,8 +178,8 @@ def test_a_kill_or_an_error_at_any_point_of_a_write_leaves_a_whole_image(start, 
 
         if (failed := strike(kills=0)).returncode == 0:
             break
-        assert "No space left" in failed.stderr and intact(app, buffers)
         assert app(sim, "Calls", "cuMemUnmap") == 1, "nothing was released before the sync"
+        assert "No space left" in failed.stderr and intact(app, buffers)
         assert strike(kills=1).returncode == 3
         (left,) = gpuckpt("image", "verify", store / str(nth))
         assert (left == earlier) == ((call, nth) != ("fsync", 2))

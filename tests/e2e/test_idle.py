@@ -3,6 +3,7 @@
 import ctypes
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -198,3 +199,12 @@ def test_a_snapshot_of_an_idle_server_leaves_it_and_its_copy_answering(servers, 
     copy = servers.restore(tmp_path / "snapshot")
     await_idle(copy)
     assert copy.ask() == server.ask()
+
+
+def test_a_suspend_that_wakes_succeeds_beside_a_plain_one(app):
+    def suspend_often(*flags):
+        return [run("suspend", app.pid, "--keep-context", *flags).stderr for _ in range(150)]
+
+    with ThreadPoolExecutor() as pool:
+        both = [pool.submit(suspend_often, *flags) for flags in (["--wake"], [], [])]
+    assert {said for result in both for said in result.result()} == {""}

@@ -42,7 +42,7 @@ def test_prometheus_reads_the_metrics_whatever_a_program_is_called(keeper, start
         "keeper_up": 1,
     }.items():
         assert float(samples[f"gpuckpt_{name}"]) == value
-    manual = (product.ROOT / "docs/monitoring.md").read_text()
+    manual = (product.ROOT / "docs/guides/monitoring.md").read_text()
     assert {
         name for name in (key.partition("{")[0] for key in samples) if f"`{name}`" not in manual
     } == set()

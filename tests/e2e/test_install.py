@@ -19,6 +19,11 @@ with gpuckpt.suspended() as away:
     ask = f"import gpuckpt; print(gpuckpt.status({os.getpid()}).state)"
     subprocess.run([sys.executable, "-c", ask], env={}, check=True)
 """
+LOAD_THE_PLUGINS = """
+from importlib.metadata import entry_points
+for group in ("vllm.general_plugins", "sglang.srt.plugins"):
+    print(entry_points(group=group)["gpuckpt"].load()())
+"""
 
 
 @pytest.fixture
@@ -56,6 +61,7 @@ def check_pip_install(prefix, source, **variables):
     driver = str(prefix / "libexec/gpuckpt/sim")
     variables = {"LD_PRELOAD": preload, "LD_LIBRARY_PATH": driver, "PATH": f"{driver}:{os.defpath}"}
     assert output(prefix / "bin/python", "-c", USE_THE_PACKAGE, **variables) == "suspended\n"
+    assert output(prefix / "bin/python", "-c", LOAD_THE_PLUGINS) == "None\nNone\n"
     assert len(list(prefix.glob("lib/python*/site-packages/gpuckpt/py.typed"))) == 1
 
 

@@ -1,7 +1,6 @@
 """The manual agrees with what it is made from."""
 
 import functools
-import json
 import re
 
 import pytest
@@ -9,12 +8,12 @@ import pytest
 from bench import report
 from tools.devkit.product import ROOT, run
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 HEADER = (ROOT / "include/gpuckpt.h").read_text()
 
 
 def test_the_benchmark_page_shows_the_stored_results():
-    assert report.PAGE.read_text() == report.page(json.loads(report.RESULTS.read_text()))
+    assert report.PAGE.read_text() == report.page()
 
 
 def flags_in(text):
@@ -35,7 +34,7 @@ def commands(*words):
 
 
 def test_the_command_page_has_every_command_and_flag_and_no_other():
-    page = (ROOT / "docs/command.md").read_text()
+    page = (ROOT / "docs/reference/command.md").read_text()
     overview = " ".join(re.findall(r"^\| (`gpuckpt .*?) \|", page, re.M))
     listed = {
         name: set() for name in re.findall(r"`gpuckpt ([a-z][a-z -]*?)(?: [A-Z\[-]|`)", overview)
@@ -50,7 +49,7 @@ def test_the_command_page_has_every_command_and_flag_and_no_other():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_names_only_settings_flags_and_pages_that_exist(page):
-    text, settings = page.read_text(), (ROOT / "docs/settings.md").read_text()
+    text, settings = page.read_text(), (ROOT / "docs/reference/settings.md").read_text()
     for name in re.findall(r"GPUCKPT_[A-Z][A-Z_]*", text):
         assert f"| `{name}` |" in settings or f" {name} = " in HEADER
     for line in re.findall(r"gpuckpt ([a-z][^`#|;&\n]*)", text):

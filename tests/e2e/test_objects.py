@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support import complaint, eventually
+from tests.support import NOBODY, complaint, eventually
 from tools.devkit import product
 from tools.devkit.cuda import MiB
 from tools.devkit.product import gpuckpt
@@ -184,3 +184,38 @@ def test_damage_a_wrong_key_and_a_wrong_place_are_named(gateway, snapshot, tmp_p
     assert "not a finished snapshot" in product.run("push", tmp_path, "s3://models/other").stderr
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     assert "SignatureDoesNotMatch" in refusal("s3://models/damaged")
+
+
+@pytest.mark.parametrize("way", ["PUT", "GET"])
+def test_a_part_that_stalls_is_sent_again(gateway, servers, snapshot, tmp_path, way):
+    def stall_once(request, ask):
+        if request.command == way and "/gpu/" in request.path and next(turns) == 0:
+            over.wait()
+            return 500, {}, b""
+        return ask()
+
+    (folder, answer), turns, over = snapshot, itertools.count(), threading.Event()
+    gateway.meddle = stall_once
+    try:
+        gpuckpt("push", folder, f"s3://models/stalled {way}")
+        copy = servers.restore(f"s3://models/stalled {way}", "--cache", tmp_path / "cache")
+    finally:
+        over.set()
+    assert copy.ask() == answer
+
+
+def test_a_cache_that_another_user_can_change_is_never_used(gateway, servers, snapshot, tmp_path):
+    url, cache = "s3://models/cached", tmp_path / "above/cache"
+    gpuckpt("push", snapshot[0], url)
+    servers.restore(url, "--cache", cache)
+    for path in (cache.parent, cache, *cache.iterdir(), *cache.glob("*/criu/pages-1.img")):
+        os.chown(path, NOBODY, -1)
+        assert f'user nobody ({NOBODY}) can change "{path}"' in complaint(
+            "restore", url, "--cache", cache
+        )
+        os.chown(path, 0, -1)
+
+
+def test_a_damaged_snapshot_is_not_pushed(gateway, snapshot):
+    os.truncate(snapshot[0] / "criu/pages-1.img", 1)
+    assert "cut short" in complaint("push", snapshot[0], "s3://models/never")

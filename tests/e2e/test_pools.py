@@ -83,7 +83,7 @@ def test_on_a_full_device_a_stream_gets_anothers_free_and_waits_for_it(app):
 def test_another_allocator_gets_the_pools_spare_memory(app, call):
     pool = app(default_pool, 2**64 - 1)
     app(lambda cu: cu.cuMemFreeAsync(pooled(cu, 64 * MiB, 1).address, 0))
-    app(sim, "Fail", call, 1, support.OUT_OF_MEMORY)
+    app(sim, "Fail", "cuMemCreate", 1, support.OUT_OF_MEMORY)
     app(
         Cuda.filled if call == "cuMemAlloc_v2" else Cuda.create,
         KiB if call == "cuMemAlloc_v2" else 2 * MiB,

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import tempfile
 import time
 
 import pytest
@@ -14,6 +15,7 @@ from tests.support import (
     eventually,
     fill,
     intact,
+    paused,
     refusal,
     sim,
     status,
@@ -150,6 +152,13 @@ LIMITS = {
         "sys/fs/cgroup/memory.current": f"{30 * MiB}\n",
         "sys/fs/cgroup/memory.stat": "",
     },
+    "under the cgroup's limit of 70.00 MiB": {
+        "proc/self/cgroup": "0::/\n",
+        "sys/fs/cgroup/memory.max": "max\n",
+        "sys/fs/cgroup/memory.high": f"{70 * MiB}\n",
+        "sys/fs/cgroup/memory.current": f"{20 * MiB}\n",
+        "sys/fs/cgroup/memory.stat": "",
+    },
 }
 
 
@@ -162,7 +171,7 @@ def cramped(start, build, tmp_path):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
         preload = f"{product.SHIM}:{build('host_faults', shared=True)}"
-        return start(LD_PRELOAD=preload, FAKE_ROOT=tmp_path, GPUCKPT_STREAMS=1, **variables)
+        return start(LD_PRELOAD=preload, GPUCKPT_STREAMS=1, **{"FAKE_ROOT": tmp_path, **variables})
 
     return cramped
 
@@ -185,3 +194,55 @@ def test_members_must_fit_the_host_together_and_a_kept_image_counts_as_room(cram
     assert "needs 76.00 MiB" in refusal(apps[0], apps[1].pid, "--keep-context")
     cycle(apps[0], "--keep-context")
     gpuckpt("suspend", apps[0].pid, apps[1].pid, "--keep-context")
+
+
+def test_the_image_counts_at_the_size_that_it_will_have(cramped):
+    app = cramped(next(iter(LIMITS)))
+    buffers, cache = fill(app), app(Cuda.holding, bytes(100 * MiB))
+    cycle(app, "--keep-context")
+    assert intact(app, buffers) and app(Cuda.read, cache, 100 * MiB) == bytes(100 * MiB)
+    buffers.append(app(Cuda.fill, cache, 100 * MiB, 9))
+    assert "50.00 MiB are available" in refusal(app, "--keep-context") and intact(app, buffers)
+
+
+@pytest.mark.parametrize("is_suspended", [False, True])
+def test_a_file_on_tmpfs_counts_as_host_memory(cramped, is_suspended):
+    app = cramped(next(iter(LIMITS)))
+    buffers = app(Cuda.filled, 60 * MiB)
+    if is_suspended:
+        gpuckpt("suspend", app.pid, "--keep-context", "--force")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        assert "50.00 MiB are available" in refusal(app, "--keep-context", "--to", f"{folder}/new")
+    gpuckpt("resume", app.pid)
+    assert intact(app, buffers)
+
+
+@pytest.mark.sim
+def test_separate_suspends_do_not_count_on_the_same_host_memory(cramped, begin):
+    first, second = (cramped(next(iter(LIMITS))) for _ in range(2))
+    for app in (first, second):
+        fill(app)
+    with paused(first, "cuMemcpyDtoHAsync_v2") as await_call:
+        commands = [begin("suspend", first.pid, "--keep-context")]
+        await_call()
+        refused = refusal(second, "--keep-context", "--timeout=500ms")
+        assert f"38.00 MiB of host memory that process {first.pid} " in refused
+        commands.append(begin("suspend", second.pid, "--keep-context"))
+        time.sleep(0.3)
+        assert commands[1].poll() is None
+    assert [command.wait() for command in commands] == [0, 0]
+
+
+@pytest.mark.sim
+def test_a_reservation_in_another_cgroup_counts_only_against_the_machine(cramped, begin, tmp_path):
+    (tmp_path / "elsewhere/proc/self").mkdir(parents=True)
+    (tmp_path / "elsewhere/proc/self/cgroup").touch()
+    inside = cramped(limit := "under the cgroup's limit of 80.00 MiB")
+    outside = cramped(limit, FAKE_ROOT=tmp_path / "elsewhere")
+    for app in (outside, inside):
+        fill(app)
+    with paused(outside, "cuMemcpyDtoHAsync_v2") as await_call:
+        command = begin("suspend", outside.pid)
+        await_call()
+        cycle(inside, "--keep-context", "--timeout=2s")
+    assert command.wait() == 0

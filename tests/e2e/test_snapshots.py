@@ -327,3 +327,39 @@ def test_an_interrupted_restore_leaves_no_process(fill_gpu, servers, folder):
     eventually(lambda: not copies(folder))
     empty_gpu()
     assert len(servers.restore(folder).ask()) == 24
+
+
+def test_a_snapshot_discards_only_when_asked(servers, tmp_path):
+    server, filled = servers.start(DISCARDABLE=1), []
+    for name, flags in (("whole", []), ("without", ["--discard"])):
+        gpuckpt("snapshot", server.pid, "--to", tmp_path / name, "--leave-running", *flags)
+        filled.append(gpuckpt("image", "info", tmp_path / name)[0]["filled_bytes"])
+    assert filled[1] - filled[0] == 8 << 20
+    assert servers.restore(tmp_path / "without").ask() == server.ask()
+
+
+def test_a_criu_that_dies_after_it_has_ended_the_server_leaves_the_snapshot(
+    servers, folder, tmp_path
+):
+    script = f'#!/bin/sh\n{shlex.quote(CRIU)} "$@" || exit\n[ "$1" != dump ] || kill -9 $$\n'
+    (tmp_path / "criu").write_text(script)
+    (tmp_path / "criu").chmod(0o700)
+    server, env = servers.start(), {**os.environ, "GPUCKPT_CRIU": str(tmp_path / "criu")}
+    tree = descendants(server.pid)
+    failed = product.run("snapshot", server.pid, "--to", folder, env=env)
+    assert failed.returncode == 3
+    assert failed.stderr.endswith("The server has ended. The snapshot is whole\n")
+    server.process.wait()
+    await_end(tree)
+    assert servers.restore(folder).ask() == servers.start().ask()
+
+
+def test_a_snapshot_waits_for_another_ones_lock_aloud_and_with_the_server_running(servers, folder):
+    server = servers.start()
+    words = product.COMMAND, "snapshot", str(server.pid), "--to", folder
+    with crius_turn(), subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as command:
+        said = command.stderr.readline()
+        command.terminate()
+        assert command.wait() == -signal.SIGTERM
+    assert 'waiting up to 120s for the lock on "/dev/shm", which ' in said
+    assert server.ask() and not folder.exists()

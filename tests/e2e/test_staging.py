@@ -113,3 +113,11 @@ def test_the_upload_runs_while_criu_does_and_ends_with_a_failed_restore(
         command.kill()
         eventually(lambda: watcher(Cuda.free_bytes) == free)
     assert servers.restore(folder).ask() == expected
+
+
+@pytest.mark.sim
+def test_staging_ends_when_the_keeper_stops_answering(start_keeper, start, tmp_path):
+    start_keeper(SIMCUDA_TRAP=(trap := tmp_path / "trap"))
+    suspended_to(start, tmp_path / "images")
+    trap.write_text("cuMemHostRegister_v2 1 stop")
+    assert "the keeper does not answer" in complaint("keeper", "stage", tmp_path / "images")

@@ -1,6 +1,7 @@
 """One process leaves the GPU while another arrives."""
 
 import itertools
+import json
 import signal
 
 import pytest
@@ -131,3 +132,38 @@ def test_a_swap_the_wrong_way_round_says_so(start):
 def test_a_process_cannot_be_on_both_sides(app):
     refused = product.run("swap", app.pid, app.pid)
     assert refused.returncode == 1 and "both leave and arrive" in refused.stderr
+
+
+@pytest.mark.sim
+def test_the_one_that_arrives_runs_before_the_others_context_goes(two, begin):
+    here, away = two(2)
+    here(sim, "Pause", "cuCheckpointProcessCheckpoint", 1)
+    command = begin("swap", here.pid, away.pid, "--json")
+    eventually(lambda: status(here)["phase"] == "driver_checkpoint")
+    assert status(away)["state"] == "running" and intact(away, away.buffers)
+    here(sim, "Pause", "cuCheckpointProcessCheckpoint", 0)
+    report = json.load(command.stdout)
+    assert 0 < report["arrived_seconds"] < report["seconds"] and not report["out"]["context_kept"]
+
+
+@pytest.mark.sim
+def test_blocks_with_data_get_the_free_room_before_blocks_of_zeros(start, fill_gpu, begin):
+    def with_a_cache(cu):
+        for _ in range(10):
+            cu.cuMemsetD8Async(cu.get("cuMemAlloc_v2", BLOCK), 0, BLOCK, 0)
+        return cu.filled(BLOCK, BLOCK)
+
+    away, here = start(GPUCKPT_STREAMS=2), start()
+    buffers = away(with_a_cache)
+    gpuckpt("suspend", away.pid)
+    here(Cuda.filled, *[BLOCK] * 12)
+    leave_free(fill_gpu, here, 900 * MiB)
+    here(sim, "Pause", "cuMemcpyDtoHAsync_v2", 1)
+    before = away(sim, "Calls", "cuMemcpyHtoDAsync_v2")
+    command = begin("swap", here.pid, away.pid)
+    eventually(
+        lambda: away(sim, "Calls", "cuMemcpyHtoDAsync_v2") - before >= 2 * BLOCK // (4 * MiB)
+    )
+    assert status(away)["copied_bytes"] < 12 * BLOCK
+    here(sim, "Pause", "cuMemcpyDtoHAsync_v2", 0)
+    assert command.wait() == 0 and intact(away, buffers)

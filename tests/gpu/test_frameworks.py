@@ -136,3 +136,27 @@ def test_nccls_heartbeat_ends_a_suspended_process_unless_it_is_set_as_the_manual
     for steps in spared:
         gpuckpt("resume", steps.pid)
         steps.reach(len(steps.digests) + 20)
+
+
+def test_two_nccl_ranks_on_one_gpu_keep_their_contexts_and_their_results(spawn, tmp_path):
+    """Never without --keep-context: restored ranks that share a GPU end in the driver's timeout."""
+
+    def ranks(preload):
+        settings = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1, "GPUCKPT_HIDE_MULTICAST": 1}
+        command, store = (sys.executable, "-m", "tests.gpu.nccl_rank"), tmp_path / str(preload)
+        # NCCL accepts two ranks on one GPU only if it takes them for different hosts.
+        return [
+            Steps(spawn(*command, rank, store, preload=preload, NCCL_HOSTID=rank, **settings))
+            for rank in "01"
+        ]
+
+    plain, ours = ranks(False), ranks(True)
+    pids = [rank.pid for rank in ours]
+    for _ in range(10):
+        ours[0].reach(len(ours[0].digests) + 3)
+        left = gpuckpt("suspend", *pids, "--keep-context")
+        assert all(rank["tracked_bytes"] > 0 and rank["context_kept"] for rank in left)
+        gpuckpt("resume", *pids)
+    count = len(ours[0].digests) + 3
+    assert ours[0].reach(count) == ours[1].reach(count) == plain[0].reach(count)
+    assert len(set(ours[0].reach(count))) == count

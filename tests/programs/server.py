@@ -6,7 +6,9 @@ import signal
 import sys
 from multiprocessing.connection import Client, Listener
 
+import gpuckpt
 from tests.floats import weights
+from tests.support import Array
 from tools.devkit.cuda import Buffer, Cuda, MiB
 
 
@@ -15,6 +17,9 @@ def work(requests, answers):
     cu.start()
     buffers = cu.filled(int(sys.argv[1]) * MiB, MiB)
     buffers.append(Buffer(cu.holding(weights("bf16", 2 * MiB) + bytes(2 * MiB)), 4 * MiB, 0))
+    if "DISCARDABLE" in os.environ:
+        cu.marked = Array(buffers[0].address, (buffers[0].size,))
+        gpuckpt.discardable(cu.marked)
     answers.send("ready")
     while requests.acquire():
         cu.launch("stir", buffers[0].address, MiB // 8, 1)

@@ -3,6 +3,7 @@
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 from typing import Any, Self
 
 from tools.devkit import product
@@ -29,8 +30,7 @@ class Keeper:
         self.process.wait()
 
     def log(self) -> str:
-        self._log.seek(0)
-        return self._log.read()
+        return Path(self._log.name).read_text()
 
     def status(self) -> Any:
         return product.gpuckpt("keeper", "status")

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import cloudpickle
@@ -56,8 +57,8 @@ class Remote:
         return value
 
     def stderr(self) -> str:
-        self._errors.seek(0)
-        return self._errors.read()
+        # A seek on the open file would move the place where the program writes.
+        return Path(self._errors.name).read_text()
 
     def __enter__(self) -> Self:
         return self

@@ -2,7 +2,7 @@
 
 use crate::{BATCH_JOBS, Batch, Compiled, Finding, Job};
 use bytemuck::Zeroable;
-use gpuckpt_cuda::{Address, CallError, Context, Driver, Function, Module, Stream, insist};
+use gpuckpt_cuda::{Address, CallError, Context, Driver, Function, Module, Stream};
 
 const THREADS: u32 = 512;
 
@@ -30,7 +30,7 @@ impl Kernels {
         let decode = module.function(c"decode")?;
         let kernels = Self { driver, _module: module, tile_size, survey, encode, decode };
         kernels.launch(decode, &[], 0, 0, Stream::LEGACY)?;
-        insist(|| driver.cuStreamSynchronize(Stream::LEGACY)).map(|()| kernels)
+        driver.finish(Stream::LEGACY).map(|()| kernels)
     }
 
     /// Queues a survey on the legacy stream, which writes a [`Finding`] for each job to `output`.

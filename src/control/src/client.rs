@@ -1,18 +1,27 @@
 //! The controller's end of the socket.
 
 use crate::{
-    Absence, Answer, Failure, Inspection, Reply, Request, Shared, Status, Step, Stretch, Target,
-    Versioned, encode, listener::SPARE, steps::HEARTBEAT, wire,
+    Absence, Answer, Target,
+    access::key_of,
+    framing::{HEARTBEAT, Versioned, encode, encode_with_key},
+    listener::SPARE,
+    wire,
 };
+use gpuckpt_protocol::{Failure, Inspection, Reply, Request, Shared, Status, Step, Stretch};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::{
     io::Errno,
     net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType, socket_with},
+    thread::{LinkNameSpaceType, move_into_link_name_space},
 };
 use std::{
+    fs::File,
     io,
     net::Shutdown,
-    os::{fd::OwnedFd, unix::net::UnixStream},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixStream,
+    },
     sync::{
         Arc,
         mpsc::{self, RecvTimeoutError, Sender},
@@ -65,12 +74,23 @@ impl From<ClientError> for Failure {
 
 /// Sends requests to one process.
 #[derive(Clone, Copy)]
-pub struct Client(Target);
+pub struct Client(Target, Reach);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reach {
+    OwnNetwork,
+    AnyNetwork,
+}
 
 impl Client {
     /// `pid` may also be the id of one of the process's threads.
     pub fn new(pid: u32) -> Self {
-        Self(Target(pid).process())
+        Self(Target(pid).process(), Reach::OwnNetwork)
+    }
+
+    /// The same, but it enters the process's network namespace if it has the right, as root does.
+    pub fn across_namespaces(pid: u32) -> Self {
+        Self(Target(pid).process(), Reach::AnyNetwork)
     }
 
     /// The process's state.
@@ -142,9 +162,8 @@ impl Client {
 
     fn send(self, request: &Request) -> Result<UnixStream, ClientError> {
         let name = self.0.socket_name().map_err(|_| self.0.absence())?;
-        let socket =
-            socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None);
-        let stream = UnixStream::from(socket.map_err(io::Error::from)?);
+        let key = key_of(self.0.0).map(|key| String::from_utf8_lossy(&key).into_owned());
+        let (line, stream) = (encode_with_key(request, key)?, UnixStream::from(self.socket()?));
         // This also bounds the wait for a place in the listener's queue.
         stream.set_write_timeout(Some(QUERY_TIMEOUT))?;
         stream.set_read_timeout(Some(TICK))?;
@@ -168,8 +187,27 @@ impl Client {
             return Err(io::Error::other("another process holds its name").into());
         }
         // A refusal may close the socket before we have sent. It is still there to be read.
-        let _ = rustix::net::send(&stream, &encode(request)?, SendFlags::NOSIGNAL);
+        let _ = rustix::net::send(&stream, &line, SendFlags::NOSIGNAL);
         Ok(stream)
+    }
+
+    fn socket(self) -> io::Result<OwnedFd> {
+        let new =
+            || socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None);
+        if self.1 == Reach::OwnNetwork || self.0.shares_network() {
+            return Ok(new()?);
+        }
+        // A socket belongs to the network namespace of the thread that has made it.
+        let over_there = || {
+            let namespace = File::open(self.0.path("ns/net")).ok()?;
+            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).ok()?;
+            new().ok()
+        };
+        let made = thread::scope(|scope| {
+            thread::Builder::new().spawn_scoped(scope, over_there).map(|thread| thread.join())
+        })?;
+        // Without the right to enter, the connection fails and the caller learns why.
+        Ok(made.ok().flatten().map_or_else(new, Ok)?)
     }
 
     fn query(self, request: &Request) -> Result<Answer, ClientError> {

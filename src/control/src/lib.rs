@@ -1,21 +1,20 @@
-//! How a controller talks to a preloaded process. `docs/protocol.md` describes the messages.
+//! How a controller talks to a preloaded process. The messages are in `gpuckpt_protocol`.
 
 #![forbid(unsafe_code)]
 
+mod access;
 mod client;
+mod framing;
 mod listener;
-mod messages;
+mod proc_files;
+mod relay;
 mod server;
-mod status;
-mod steps;
 mod target;
-pub mod units;
 pub mod wire;
 
 pub use client::{Client, ClientError, Joined};
+pub use framing::VERSION;
 pub use listener::knock;
-pub use messages::*;
+pub use relay::relay;
 pub use server::{Answer, Caller, Handler, Server};
-pub use status::*;
-pub use steps::*;
-pub use target::{Absence, NO_DRIVER, Target, preloaded_processes};
+pub use target::{Absence, CONTROL_THREAD, NO_DRIVER, Target, preloaded_processes};

@@ -5,17 +5,21 @@
 //! nor a running command delays that. Other requests get a thread each.
 
 use crate::{
-    Failure, Reply, Request, Step, VERSION, Versioned, encode, listener::Listener, steps::SILENCE,
-    units::plain, wire,
+    VERSION,
+    access::{Access, Verdict},
+    framing::{SILENCE, Versioned, encode},
+    listener::Listener,
+    wire,
 };
+use gpuckpt_protocol::{Failure, Reply, Request, Step, units::plain};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::{
     event::{PollFd, PollFlags, poll},
     io::Errno,
-    process::geteuid,
 };
 use serde::de::DeserializeOwned;
 use std::{
+    any::Any,
     collections::VecDeque,
     io::{self, BufRead, BufReader, ErrorKind, Read},
     net::Shutdown,
@@ -33,7 +37,10 @@ const MAX_REQUEST: usize = 4096;
 const MAX_PENDING: usize = 64;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Answers a request. For [`Request::Status`] it must not wait.
+/// Makes room in a descriptor table that is full, for as long as the result lives.
+pub type MakeRoom = fn() -> Box<dyn Any + Send + Sync>;
+
+/// Answers a request. For `Status`, `Signal` and `StepAside` it must not wait.
 pub type Handler = fn(Request, &mut Caller) -> Answer;
 
 /// The process that has made a request.
@@ -44,6 +51,12 @@ pub struct Caller<'a> {
 }
 
 impl Caller<'_> {
+    /// Whether it has closed the connection, and so will not learn the answer.
+    pub fn has_gone(&self) -> bool {
+        let mut watched = [PollFd::new(self.reader.get_ref(), PollFlags::empty())];
+        poll(&mut watched, Some(&Default::default())).is_ok_and(|ready| ready > 0)
+    }
+
     /// Sends a reply, and waits for the next step. `None` if the caller has gone or fallen silent.
     pub fn next_step(&mut self, reply: Reply) -> Option<Step> {
         send(self.reader.get_ref(), reply.into());
@@ -72,18 +85,22 @@ impl From<Reply> for Answer {
 }
 
 /// The listening socket.
-pub struct Server(Listener);
+pub struct Server(Listener, Access);
 
 struct Pending {
     stream: UnixStream,
     caller: u32,
+    verdict: Verdict,
     line: Vec<u8>,
+    /// It comes after the stream, and so is dropped after that is closed.
+    room: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl Server {
     /// Listens on this process's name.
     pub fn bind() -> io::Result<Self> {
-        Listener::bind().map(Self)
+        let access = Access::new()?;
+        Ok(Self(Listener::bind()?, access))
     }
 
     /// The descriptor, which a forked child should close.
@@ -92,15 +109,23 @@ impl Server {
     }
 
     /// Serves until the socket breaks. The thread must have `SIGPIPE` blocked.
-    pub fn serve(&mut self, handler: Handler) -> io::Error {
+    pub fn serve(&mut self, handler: Handler, make_room: MakeRoom) -> io::Error {
         let mut pending = VecDeque::new();
         loop {
             let streams = pending.iter().map(|p: &Pending| PollFd::new(&p.stream, PollFlags::IN));
             let mut watched: Vec<_> =
                 streams.chain([PollFd::new(&self.0.socket, PollFlags::IN)]).collect();
             let _ = poll(&mut watched, None);
-            match self.0.accept() {
-                Ok(stream) => pending.extend(admit(stream)),
+            let (mut accepted, mut room) = (self.0.accept(), None);
+            if accepted
+                .as_ref()
+                .is_err_and(|error| Errno::from_io_error(error) == Some(Errno::MFILE))
+            {
+                room = Some(make_room());
+                accepted = self.0.accept();
+            }
+            match accepted {
+                Ok(stream) => pending.extend(admit(stream, &self.1, room)),
                 Err(error) => match Errno::from_io_error(&error) {
                     Some(Errno::AGAIN) => {}
                     Some(Errno::BADF | Errno::NOTSOCK | Errno::INVAL) => return error,
@@ -108,35 +133,51 @@ impl Server {
                     _ => thread::sleep(Duration::from_millis(20)),
                 },
             }
-            pending = pending.into_iter().filter_map(|p| p.advance(handler, &mut self.0)).collect();
+            pending = pending.into_iter().filter_map(|p| p.advance(handler, self)).collect();
             pending.drain(..pending.len().saturating_sub(MAX_PENDING));
         }
     }
 }
 
-fn admit(stream: UnixStream) -> Option<Pending> {
+fn admit(
+    stream: UnixStream,
+    access: &Access,
+    room: Option<Box<dyn Any + Send + Sync>>,
+) -> Option<Pending> {
     stream.set_nonblocking(true).ok()?;
     let peer = getsockopt(&stream, PeerCredentials).ok()?;
-    if ![0, geteuid().as_raw()].contains(&peer.uid()) {
+    let verdict = access.judge(peer.uid());
+    if verdict == Verdict::Refused {
         refuse(&stream, crate::Absence::OtherUser.to_string());
         return None;
     }
-    Some(Pending { stream, caller: peer.pid().cast_unsigned(), line: Vec::new() })
+    Some(Pending { stream, caller: peer.pid().cast_unsigned(), verdict, line: Vec::new(), room })
 }
 
 impl Pending {
     /// Reads what has come. Returns the connection if its request is not complete yet.
-    fn advance(mut self, handler: Handler, listener: &mut Listener) -> Option<Self> {
+    fn advance(mut self, handler: Handler, Server(listener, access): &mut Server) -> Option<Self> {
         let room = (MAX_REQUEST + 1 - self.line.len()) as u64;
         let read = (&self.stream).take(room).read_to_end(&mut self.line);
         let end = self.line.iter().position(|&byte| byte == b'\n');
         if end.is_none() && read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
             return Some(self);
         }
-        match parse(&self.line[..end.unwrap_or(self.line.len())]) {
-            Ok(Request::Status) => respond(&self.stream, self.caller, Request::Status, handler),
+        let line = &self.line[..end.unwrap_or(self.line.len())];
+        let key = || serde_json::from_slice::<Versioned<serde_json::Value>>(line).ok()?.key;
+        if self.verdict == Verdict::NeedsTheKey && !key().is_some_and(|key| access.is_key(&key)) {
+            let why =
+                "in a user namespace, that also takes this release's command, which sends a key";
+            refuse(&self.stream, format!("{}; {why}", crate::Absence::OtherUser));
+            return None;
+        }
+        match parse(line) {
+            // Signals are answered here too, which keeps them in order.
+            Ok(request @ (Request::Status | Request::Signal { .. })) => {
+                respond(&self.stream, self.caller, request, handler)
+            }
             Ok(Request::StepAside) => match listener.take_name(true) {
-                Ok(()) => respond(&self.stream, self.caller, Request::Status, handler),
+                Ok(()) => respond(&self.stream, self.caller, Request::StepAside, handler),
                 Err(error) => {
                     refuse(&self.stream, format!("its socket cannot step aside: {error}"))
                 }
@@ -145,7 +186,7 @@ impl Pending {
                 if request != Request::Inspect {
                     let _ = listener.take_name(false);
                 }
-                dispatch(self.stream, self.caller, request, handler);
+                dispatch(self, request, handler);
             }
             Err(message) => refuse(&self.stream, message),
         }
@@ -174,12 +215,12 @@ fn respond(stream: &UnixStream, pid: u32, request: Request, handler: Handler) {
     let _ = stream.shutdown(Shutdown::Both);
 }
 
-fn dispatch(stream: UnixStream, caller: u32, request: Request, handler: Handler) {
+fn dispatch(Pending { stream, caller, room, .. }: Pending, request: Request, handler: Handler) {
     let _ = stream.set_nonblocking(false);
     let _ = stream.set_write_timeout(Some(WRITE_TIMEOUT));
     let _ = stream.set_read_timeout(Some(SILENCE));
-    let stream = Arc::new(stream);
-    let answer = move || respond(&stream, caller, request, handler);
+    let connection = Arc::new((stream, room));
+    let answer = move || respond(&connection.0, caller, request, handler);
     // Without a thread, `status` has to wait, but a resume still happens.
     if thread::Builder::new().name("gpuckpt-command".into()).spawn(answer.clone()).is_err() {
         answer();
@@ -216,7 +257,7 @@ mod tests {
     fn the_shortest_forms_are_read() {
         assert_eq!(parse(br#"{"version":1,"command":"resume"}"#), Ok(Request::resume(None)));
         let share = parse(br#"{"version":1,"command":"share","address":2,"id":3}"#);
-        assert_eq!(share, Ok(Request::Share(crate::Loan { address: 2, id: 3 })));
+        assert_eq!(share, Ok(Request::Share(gpuckpt_protocol::Loan { address: 2, id: 3 })));
     }
 
     const SAMPLES: &[&str] = &[

@@ -1,8 +1,11 @@
 //! Finds a process's socket through `/proc`, and explains why there is none.
 
+use rustix::process::geteuid;
 use std::{collections::BTreeSet, fs, io, os::unix::fs::MetadataExt, path::PathBuf};
 
 const SHIM: &str = "libgpuckpt";
+/// The name of the thread that answers on the socket.
+pub const CONTROL_THREAD: &str = "gpuckpt-control";
 
 /// What to tell a user whose machine has no driver.
 pub const NO_DRIVER: &str = "the NVIDIA driver (libcuda.so.1) was not found; \
@@ -18,7 +21,7 @@ pub enum Absence {
     /// The pid is wrong, or the process has ended.
     #[error("there is no such process; `gpuckpt list` shows the ones that can be suspended")]
     NoProcess,
-    /// The caller may not look at it.
+    /// The caller is neither its user nor root.
     #[error("it belongs to another user; run the command as that user or as root")]
     OtherUser,
     /// The library is not loaded.
@@ -58,16 +61,42 @@ impl Target {
         ids.split_whitespace().filter_map(|id| id.parse().ok()).collect()
     }
 
+    /// Its effective user.
+    pub fn user(self) -> Option<u32> {
+        self.ids("Uid:").get(1).copied()
+    }
+
+    /// Whether a signal or a debugger has stopped it.
+    pub fn is_stopped(self) -> bool {
+        self.status_field("State:").is_some_and(|state| state.starts_with(['t', 'T']))
+    }
+
     /// The process that this id belongs to, if it is a thread's.
     pub fn process(self) -> Self {
         self.status_field("Tgid:").and_then(|pid| pid.parse().ok()).map_or(self, Self)
     }
 
-    /// Whether the process exists and has not ended.
+    /// Whether the process exists and has not ended. A caller that has no descriptor left to find out
+    /// with is told that it has not.
     pub fn is_alive(self) -> bool {
+        let Some(state) = self.status_field("State:") else { return self.path("status").exists() };
         // A process whose main thread has ended shows as a zombie too.
-        self.status_field("State:").is_some_and(|state| !state.starts_with(['Z', 'X']))
+        !state.starts_with(['Z', 'X'])
             || self.status_field("Threads:").is_some_and(|threads| threads != "1")
+    }
+
+    /// Where its stack starts, which tells one program from the next that it runs with `exec`. `None` if
+    /// the caller may not know.
+    pub fn stack_start(self) -> Option<u64> {
+        let stat = fs::read(self.path("stat")).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        stat.rsplit_once(')')?
+            .1
+            .split_whitespace()
+            .nth(25)?
+            .parse()
+            .ok()
+            .filter(|&start| start != 0)
     }
 
     /// `roots`, and every process that descends from one.
@@ -94,8 +123,8 @@ impl Target {
     /// Whether a debugger or CRIU holds the thread that answers on its socket, or it is stopped.
     pub fn is_frozen(self) -> bool {
         self.threads().into_iter().any(|thread| {
-            thread.status_field("Name:").is_some_and(|name| name == "gpuckpt-control")
-                && thread.status_field("State:").is_some_and(|state| state.starts_with(['t', 'T']))
+            thread.status_field("Name:").is_some_and(|name| name == CONTROL_THREAD)
+                && thread.is_stopped()
         })
     }
 
@@ -107,8 +136,13 @@ impl Target {
 
     /// The process's pid namespace, and its pid there.
     pub fn own_name(self) -> io::Result<(u64, u32)> {
-        let namespace = fs::metadata(self.path("ns/pid"))?.ino();
-        Ok((namespace, self.ids("NSpid:").pop().unwrap_or(self.0)))
+        let pids = self.ids("NSpid:");
+        let namespace = match fs::metadata(self.path("ns/pid")) {
+            // A process that is not dumpable hides the link even from its own user.
+            Err(_) if pids.len() == 1 => fs::metadata("/proc/self/ns/pid"),
+            namespace => namespace,
+        };
+        Ok((namespace?.ino(), pids.last().copied().unwrap_or(self.0)))
     }
 
     /// The short name of its program. Unlike the command line, it holds no secret.
@@ -128,26 +162,45 @@ impl Target {
         self.maps(SHIM)
     }
 
-    /// Whether it has a CUDA context, which maps this device where NVML alone does not.
+    /// Whether it has a CUDA context, which maps this device where NVML alone does not. A process that
+    /// hides its mappings from the caller still shows the names of the driver's threads, and of ours.
     pub fn has_context(self) -> bool {
-        self.maps("/dev/nvidia-uvm").unwrap_or(false)
+        self.maps("/dev/nvidia-uvm").unwrap_or_else(|_| self.has_thread(&["cuda", CONTROL_THREAD]))
+    }
+
+    fn has_thread(self, name_starts: &[&str]) -> bool {
+        let mut names = self.threads().into_iter().map(Self::name);
+        names.any(|name| name_starts.iter().any(|start| name.starts_with(start)))
     }
 
     fn maps(self, name: &str) -> io::Result<bool> {
         Ok(String::from_utf8_lossy(&fs::read(self.path("maps"))?).contains(name))
     }
 
+    /// Whether it is in the caller's network namespace.
+    pub(crate) fn shares_network(self) -> bool {
+        let network = |path: PathBuf| fs::metadata(path).map(|file| file.ino()).ok();
+        network(self.path("ns/net")) == network("/proc/self/ns/net".into())
+    }
+
+    /// Whether gpuckpt serves its CUDA calls, whether or not the caller can reach it.
+    pub fn is_served(self) -> bool {
+        self.has_thread(&[CONTROL_THREAD, "gpuckpt-signals"])
+    }
+
     /// Why nothing listens.
     pub(crate) fn absence(self) -> Absence {
-        let network = |path: PathBuf| fs::metadata(path).map(|file| file.ino()).ok();
         match self.is_preloaded() {
             _ if !self.is_alive() => Absence::NoProcess,
-            Err(_) => Absence::OtherUser,
+            Err(_) if ![Some(0), self.user()].contains(&Some(geteuid().as_raw())) => {
+                Absence::OtherUser
+            }
+            Err(_) if self.is_served() => Absence::OtherNamespace,
+            Err(_) if self.has_context() => Absence::NotPreloaded,
+            Err(_) => Absence::NoCuda,
             Ok(false) => Absence::NotPreloaded,
             Ok(true) if self.is_disabled() => Absence::Disabled,
-            Ok(true) if network(self.path("ns/net")) != network("/proc/self/ns/net".into()) => {
-                Absence::OtherNamespace
-            }
+            Ok(true) if !self.shares_network() => Absence::OtherNamespace,
             Ok(true) => Absence::NoCuda,
         }
     }
@@ -158,7 +211,7 @@ impl Target {
         String::from_utf8_lossy(&variables)
             .split('\0')
             .filter_map(|variable| variable.strip_prefix("GPUCKPT_DISABLE="))
-            .any(|value| crate::units::switch(value) == Ok(true))
+            .any(|value| gpuckpt_protocol::units::switch(value) == Ok(true))
     }
 }
 
@@ -167,10 +220,11 @@ fn socket_name(pid_namespace: u64, pid: u32) -> String {
     format!("gpuckpt/{pid_namespace}/{pid}")
 }
 
-/// The processes that have the library loaded and that the caller may look at, in pid order.
+/// The processes that have the library loaded and that the caller may control, in pid order.
 pub fn preloaded_processes() -> io::Result<Vec<Target>> {
+    let is_own = |it: &Target| it.user() == Some(geteuid().as_raw()) && it.is_served();
     let mut targets: Vec<_> =
-        all_processes()?.filter(|t| t.is_preloaded().unwrap_or(false)).collect();
+        all_processes()?.filter(|it| it.is_preloaded().unwrap_or_else(|_| is_own(it))).collect();
     targets.sort();
     Ok(targets)
 }

@@ -4,7 +4,7 @@ use crate::{
     Access, Address, AllocationProp, CallError, Code, Context, Device, DeviceAttribute, Driver,
     MemHandle, MemoryType, PointerAttribute, Span, Stream,
 };
-use crate::{Event, Pool, PoolAttribute, Uuid, table::DescriptorKind};
+use crate::{Event, Pool, PoolAttribute, Resource, Uuid, table::DescriptorKind};
 use std::{
     ffi::CStr,
     os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
@@ -24,9 +24,9 @@ pub(crate) fn output<T: Default>(call: impl FnOnce(&mut T) -> Result<()>) -> Res
     call(&mut value).map(|()| value)
 }
 
-/// Makes a call that gives something back, and repeats it once if it fails. Nothing can be undone to
-/// make up for such a failure, and what is not given back may stand in the way of the next cycle.
-pub fn insist(call: impl Fn() -> Result<()>) -> Result<()> {
+/// Makes a call, and repeats it once if it fails. That is enough where a failure only leaks an event, a
+/// stream or the like. [`Driver::give_back`] is for what could stand in the way of a later cycle.
+pub fn retry_once(call: impl Fn() -> Result<()>) -> Result<()> {
     call().or_else(|_| call())
 }
 
@@ -58,6 +58,19 @@ impl Driver {
         // SAFETY: the driver writes at most 31 bytes.
         unsafe { self.cuDeviceGetPCIBusId(text.as_mut_ptr(), 31, device) }?;
         Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().to_lowercase())
+    }
+
+    /// Whether a device is a MIG instance, whose name ends like `MIG 1g.10gb`.
+    pub fn is_mig(&self, device: Device) -> bool {
+        let mut text = [0; 256];
+        // SAFETY: the driver writes at most 255 bytes.
+        let named = unsafe { self.cuDeviceGetName(text.as_mut_ptr(), 255, device) };
+        named.is_ok() && String::from_utf8_lossy(&text).contains(" MIG ")
+    }
+
+    /// Whether a restore can move a process to other GPUs. That came with CUDA 13.0, in driver 580.
+    pub fn takes_device_maps(&self) -> bool {
+        !output(|version| self.cuDriverGetVersion(version)).is_ok_and(|version| version < 13000)
     }
 
     /// The GPU behind a device. A restore with a device map changes it.
@@ -94,7 +107,7 @@ impl Driver {
             return Ok(None);
         }
         let context = self.retain_primary(device)?;
-        insist(|| self.cuDevicePrimaryCtxRelease_v2(device))?;
+        self.give_back(Resource::PrimaryContext(device))?;
         Ok(Some(context))
     }
 
@@ -106,7 +119,7 @@ impl Driver {
     ) -> std::result::Result<T, E> {
         self.cuCtxPushCurrent_v2(context)?;
         let result = work();
-        let popped = insist(|| self.cuCtxPopCurrent_v2(&mut Context::default()));
+        let popped = retry_once(|| self.cuCtxPopCurrent_v2(&mut Context::default()));
         result.and_then(|value| Ok(popped.map(|()| value)?))
     }
 
@@ -276,6 +289,16 @@ impl Driver {
         let known =
             unsafe { self.cuPointerGetAttribute(value, PointerAttribute::MEMORY_TYPE, address) };
         known.is_ok() && kind == MemoryType::DEVICE
+    }
+
+    /// Whether `address` is managed memory.
+    pub fn is_managed(&self, address: Address) -> bool {
+        let mut is_managed = 0u32;
+        let value = (&raw mut is_managed).cast();
+        // SAFETY: this attribute is a boolean of at most 32 bits.
+        let known =
+            unsafe { self.cuPointerGetAttribute(value, PointerAttribute::IS_MANAGED, address) };
+        known.is_ok() && is_managed != 0
     }
 
     /// A plain copy to the device.

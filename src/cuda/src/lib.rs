@@ -5,6 +5,7 @@
 mod api;
 mod direct;
 mod error;
+mod leftovers;
 mod module;
 mod process;
 mod ring;
@@ -12,11 +13,12 @@ mod stream;
 mod table;
 mod types;
 
-pub use api::insist;
+pub use api::retry_once;
 pub use direct::{Direct, Pins};
 pub use error::{CallError, Code, CuResult};
+pub use leftovers::Resource;
 pub use module::{Module, Scratch};
 pub use process::Process;
-pub use ring::{Lane, Ring, SLOTS_PER_LANE, across_mappings};
+pub use ring::{Lane, SLOTS_PER_LANE, across_mappings};
 pub use table::{Driver, LIBRARY};
 pub use types::*;

@@ -2,7 +2,7 @@
 
 use crate::{
     Address, CallError, Context, Device, DeviceAttribute, Driver, Function, Stream, api::output,
-    insist,
+    retry_once,
 };
 use std::{ffi::CStr, ptr::null};
 
@@ -73,7 +73,7 @@ impl Drop for Scratch {
 }
 
 fn give_back(driver: &Driver, context: Context, call: impl Fn() -> Result<(), CallError>) {
-    let _ = insist(|| driver.in_context(context, &call));
+    let _ = retry_once(|| driver.in_context(context, &call));
 }
 
 impl Driver {
@@ -89,7 +89,7 @@ impl Driver {
     pub fn compile(&self, device: Device, ptx: &CStr) -> Result<Vec<u8>, CallError> {
         let context = output(|context| self.cuCtxCreate_v2(context, 0, device))?;
         let compiled = self.link(ptx);
-        insist(|| self.cuCtxDestroy_v2(context)).and(compiled)
+        retry_once(|| self.cuCtxDestroy_v2(context)).and(compiled)
     }
 
     fn link(&self, ptx: &CStr) -> Result<Vec<u8>, CallError> {
@@ -104,7 +104,7 @@ impl Driver {
         let compiled = added.and_then(|()| self.cuLinkComplete(link, &mut code, &mut len));
         // SAFETY: the driver has given these bytes, and keeps them until the link is destroyed.
         let compiled = compiled.map(|()| unsafe { std::slice::from_raw_parts(code, len) }.to_vec());
-        let _ = insist(|| self.cuLinkDestroy(link));
+        let _ = retry_once(|| self.cuLinkDestroy(link));
         compiled
     }
 

@@ -3,7 +3,14 @@
 //! The types keep a slot out of Rust's reach while the GPU may touch it. Dropping a lane waits for
 //! its copies, so lanes must not be leaked.
 
-use crate::{CallError, Code, Driver, Event, Span, Stream, insist, stream::OwnStream};
+use crate::{
+    CallError, Code, Driver, Event, Resource, Span, Stream, retry_once, stream::OwnStream,
+};
+use std::{
+    ops::DerefMut,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    slice::ChunksExactMut,
+};
 
 /// While the CPU works on one slot of a lane, the GPU works on the other.
 pub const SLOTS_PER_LANE: usize = 2;
@@ -11,31 +18,29 @@ pub const SLOTS_PER_LANE: usize = 2;
 /// Every mapping starts and ends on a multiple of this.
 const GRANULE: u64 = 2 << 20;
 
-/// Host memory that is pinned in the current context until the ring is dropped.
-pub struct Ring<'a> {
-    driver: &'a Driver,
-    memory: &'a mut [u8],
-}
-
-impl<'a> Ring<'a> {
-    /// Pins `memory`.
-    pub fn pin(driver: &'a Driver, memory: &'a mut [u8]) -> Result<Self, CallError> {
-        // SAFETY: the memory stays borrowed until `drop` unpins it.
-        unsafe { driver.cuMemHostRegister_v2(memory.as_mut_ptr(), memory.len(), 0) }?;
-        Ok(Self { driver, memory })
-    }
-
-    /// Cuts the ring into the memory for each lane.
-    pub fn split(&mut self, slot_size: usize) -> impl Iterator<Item = &mut [u8]> {
-        self.memory.chunks_exact_mut(slot_size * SLOTS_PER_LANE)
-    }
-}
-
-impl Drop for Ring<'_> {
-    fn drop(&mut self) {
-        let start = self.memory.as_mut_ptr();
-        // SAFETY: this is the pointer that was pinned, and every lane's borrow has ended.
-        let _ = insist(|| unsafe { self.driver.cuMemHostUnregister(start) });
+impl Driver {
+    /// Pins `ring` in the current context, and lends `work` the memory for each lane.
+    ///
+    /// A ring that cannot be unpinned stays with the leftovers, and one from `replace` takes its place.
+    pub fn with_ring<M: DerefMut<Target = [u8]> + Send + 'static, T, E: From<CallError>>(
+        &self,
+        ring: &mut M,
+        slot_size: usize,
+        replace: impl FnOnce(usize) -> Result<M, E>,
+        work: impl FnOnce(ChunksExactMut<u8>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        // SAFETY: the memory is unpinned below, or kept for as long as it is pinned.
+        unsafe { self.cuMemHostRegister_v2(ring.as_mut_ptr(), ring.len(), 0) }?;
+        let lanes = ring.chunks_exact_mut(slot_size * SLOTS_PER_LANE);
+        let result = catch_unwind(AssertUnwindSafe(|| work(lanes)));
+        let start = ring.as_mut_ptr();
+        // SAFETY: this is the pointer that was pinned, and every lane has waited for its copies.
+        let unpin = || unsafe { self.cuMemHostUnregister(start) };
+        if self.has_unfinished_work() || retry_once(unpin).is_err() {
+            let new = replace(ring.len())?;
+            let _ = self.give_back(Resource::Pinned(Box::new(std::mem::replace(ring, new))));
+        }
+        result.unwrap_or_else(|panic| resume_unwind(panic))
     }
 }
 
@@ -55,7 +60,7 @@ pub struct Lane<'a> {
 }
 
 impl<'a> Lane<'a> {
-    /// Makes a lane over one part of a [`Ring`].
+    /// Makes a lane over one part of a [ring](Driver::with_ring).
     pub fn new(driver: &'a Driver, memory: &'a mut [u8]) -> Result<Self, CallError> {
         let stream = OwnStream::new(driver)?;
         let mut lane = Self { driver, stream, slots: Vec::new(), turn: 0, failure: None };
@@ -149,7 +154,7 @@ impl Drop for Lane<'_> {
     fn drop(&mut self) {
         // An event may go before it is reached. The stream is dropped next, which waits.
         for slot in &self.slots {
-            let _ = insist(|| self.driver.cuEventDestroy_v2(slot.copied));
+            let _ = retry_once(|| self.driver.cuEventDestroy_v2(slot.copied));
         }
     }
 }

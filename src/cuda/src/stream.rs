@@ -1,6 +1,6 @@
 //! A stream for copies of our own.
 
-use crate::{CallError, Code, Driver, Stream, api::output, insist};
+use crate::{CallError, Code, Driver, Stream, api::output, retry_once};
 
 const NON_BLOCKING: u32 = 1;
 
@@ -27,10 +27,10 @@ impl<'a> OwnStream<'a> {
 
 impl Drop for OwnStream<'_> {
     fn drop(&mut self) {
-        // The wait fails only in a dead context, which copies nothing more.
-        let _ = insist(|| self.finish());
+        // The driver notes a failure, and the memory that the stream uses then stays.
+        let _ = self.driver.finish(self.handle);
         if self.handle != Stream::LEGACY {
-            let _ = insist(|| self.driver.cuStreamDestroy_v2(self.handle));
+            let _ = retry_once(|| self.driver.cuStreamDestroy_v2(self.handle));
         }
     }
 }

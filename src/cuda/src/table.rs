@@ -27,6 +27,7 @@ macro_rules! entry_points {
         /// The loaded driver.
         #[expect(non_snake_case, reason = "named as in cuda.h")]
         pub struct Driver {
+            pub(crate) leftovers: crate::leftovers::Leftovers,
             $($name: Option<unsafe extern "C" fn($($ty),*) -> CuResult>,)*
             $($raw: Option<unsafe extern "C" fn($($raw_ty),*) -> CuResult>,)*
         }
@@ -45,6 +46,7 @@ macro_rules! entry_points {
                 // SAFETY: the caller vouches for the signatures, and null becomes `None`.
                 unsafe {
                     Self {
+                        leftovers: Default::default(),
                         $($name: std::mem::transmute(find(concat!(stringify!($name), "\0"))),)*
                         $($raw: std::mem::transmute(find(concat!(stringify!($raw), "\0"))),)*
                     }
@@ -80,6 +82,7 @@ fn checked(call: &'static str, result: Option<CuResult>) -> Result<(), CallError
 entry_points! {
     safe {
         cuInit(flags: u32);
+        cuDriverGetVersion(version: &mut i32);
         cuGetErrorString(code: Code, text: &mut *const c_char);
         cuDeviceGetCount(count: &mut i32);
         cuDeviceGetAttribute(value: &mut i32, attribute: DeviceAttribute, device: Device);
@@ -142,6 +145,7 @@ entry_points! {
         cuCheckpointProcessUnlock(pid: i32, args: &CheckpointArgs);
     }
     unsafe {
+        cuDeviceGetName(text: *mut u8, len: i32, device: Device);
         cuDeviceGetPCIBusId(text: *mut u8, len: i32, device: Device);
         cuMemSetAccess(address: Address, size: usize, access: *const Access, count: usize);
         cuMemHostRegister_v2(host: *mut u8, size: usize, flags: u32);
@@ -176,7 +180,7 @@ impl Driver {
         Ok(unsafe { Self::from_lookup(lookup) })
     }
 
-    /// Whether the driver can checkpoint a process, as versions from 570 on can.
+    /// Whether the driver can checkpoint a process. All six calls came with CUDA 12.8, in driver 570.
     pub fn can_checkpoint(&self) -> bool {
         self.cuCheckpointProcessCheckpoint.is_some()
     }

@@ -61,6 +61,8 @@ mod constants {
         pub const LOCKED: Self = Self(1);
         pub const CHECKPOINTED: Self = Self(2);
         pub const FAILED: Self = Self(3);
+        pub const CHECKPOINTING: Self = Self(4);
+        pub const RESTORING: Self = Self(5);
     }
 
     impl DeviceAttribute {
@@ -72,6 +74,10 @@ mod constants {
         pub const VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: Self = Self(102);
         pub const HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: Self = Self(103);
         pub const GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: Self = Self(110);
+        pub const MEMPOOL_SUPPORTED_HANDLE_TYPES: Self = Self(119);
+        pub const HANDLE_TYPE_FABRIC_SUPPORTED: Self = Self(128);
+        pub const MULTICAST_SUPPORTED: Self = Self(132);
+        pub const MPS_ENABLED: Self = Self(133);
         pub const MEM_DECOMPRESS_ALGORITHM_MASK: Self = Self(136);
     }
 
@@ -81,6 +87,7 @@ mod constants {
         pub const HOST_POINTER: Self = Self(4);
         pub const SYNC_MEMOPS: Self = Self(6);
         pub const BUFFER_ID: Self = Self(7);
+        pub const IS_MANAGED: Self = Self(8);
         pub const IS_LEGACY_CUDA_IPC_CAPABLE: Self = Self(10);
         pub const RANGE_START_ADDR: Self = Self(11);
         pub const RANGE_SIZE: Self = Self(12);

@@ -2,8 +2,8 @@
 
 use crate::Shape;
 use gpuckpt_cuda::{
-    Access, AllocationProp, CallError, Context, Device, Driver, HANDLE_TYPE_DESCRIPTOR, MemHandle,
-    Span, Stream, insist,
+    Access, AllocationProp, CallError, Context, Device, Driver, HANDLE_TYPE_DESCRIPTOR, Location,
+    MemHandle, Resource, Span, Stream,
 };
 use parking_lot::Mutex;
 use std::{os::fd::BorrowedFd, sync::Arc};
@@ -36,7 +36,7 @@ impl View {
         driver.cuMemMap(address, len, self.offset, handle, 0)?;
         let granted =
             self.access.iter().try_for_each(|&(span, access)| driver.set_access(span, &[access]));
-        granted.inspect_err(|_| _ = driver.cuMemUnmap(address, len))
+        granted.inspect_err(|_| _ = driver.give_back(Resource::Mapping(self.span)))
     }
 }
 
@@ -54,7 +54,7 @@ pub(crate) struct Block {
     /// That of its allocation or handle. A pool's blocks share 0.
     pub id: u64,
     /// Whether another process has it, or may ask for it at any time.
-    is_shared: bool,
+    pub is_shared: bool,
     /// Whether the keeper has made the memory.
     pub is_foreign: bool,
     /// Whether it has its bytes back from the image.
@@ -106,7 +106,18 @@ impl Block {
 
     fn make(mut self, driver: &Driver) -> Result<Self, CallError> {
         self.mapped = 0;
-        self.restore(driver).inspect_err(|_| _ = self.release(driver)).map(|()| self)
+        self.restore(driver).inspect_err(|_| self.abandon(driver)).map(|()| self)
+    }
+
+    /// Gives the memory back for good: now, or else with the driver's leftovers.
+    pub fn abandon(&mut self, driver: &Driver) {
+        let views = self.views[..std::mem::take(&mut self.mapped)].iter();
+        let handle = self.handle.as_ref().and_then(|cell| cell.lock().take());
+        for resource in
+            views.map(|view| Resource::Mapping(view.span)).chain(handle.map(Resource::Handle))
+        {
+            let _ = driver.give_back(resource);
+        }
     }
 
     /// The driver's handle, or null if there is none.
@@ -135,6 +146,14 @@ impl Block {
 
     pub fn device(&self) -> Device {
         Device(self.prop.location.id)
+    }
+
+    pub fn location(&self) -> Location {
+        self.prop.location
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
     }
 
     /// Where its own device can read and write all of it, after [`Self::open_window`].
@@ -167,12 +186,28 @@ impl Block {
         if self.own_window { unmap_for_good(driver, self.window()) } else { Ok(()) }
     }
 
-    /// Gives the memory back, and keeps the addresses. After a failure it can be called again.
-    pub fn release(&mut self, driver: &Driver) -> Result<(), CallError> {
+    /// Ends the mappings. Memory that has a handle stays.
+    pub fn unmap(&mut self, driver: &Driver) -> Result<(), CallError> {
         while let Some(view) = self.views[..self.mapped].last() {
             driver.cuMemUnmap(view.span.address, view.span.len)?;
             self.mapped -= 1;
         }
+        Ok(())
+    }
+
+    /// Puts new memory behind the handle of a block that is released, and maps nothing.
+    pub fn create_handle(&self, driver: &Driver) -> Result<(), CallError> {
+        if let Some(mut handle) = self.handle.as_ref().map(|cell| cell.lock())
+            && handle.is_none()
+        {
+            *handle = Some(driver.create(self.size, &self.prop)?);
+        }
+        Ok(())
+    }
+
+    /// Gives the memory back, and keeps the addresses. After a failure it can be called again.
+    pub fn release(&mut self, driver: &Driver) -> Result<(), CallError> {
+        self.unmap(driver)?;
         if let Some(cell) = &self.handle {
             let mut handle = cell.lock();
             handle.map_or(Ok(()), |handle| driver.cuMemRelease(handle))?;
@@ -188,31 +223,17 @@ impl Block {
         self.restore_from(driver, || driver.import(memory))
     }
 
-    /// Copies a block that nothing uses into new memory, and puts that in its place. `context` is
-    /// current.
-    pub fn move_to_new_memory(
-        mut self,
-        driver: &Driver,
-        context: Context,
-    ) -> Result<(), CallError> {
-        self.open_window(driver)?;
+    /// Copies a block that nothing uses into new memory, and returns where that is mapped. `context` is
+    /// current, and the block's window is open.
+    pub fn copy_to_new_memory(&self, driver: &Driver, context: Context) -> Result<Span, CallError> {
         let (prop, access) = (self.prop, Access::read_write(self.device()));
-        let moved = with_reservation(driver, self.size, |span| {
+        let new = with_reservation(driver, self.size, |span| {
             Self::create(driver, prop, View::uniform(span, [access])).map(|()| span)
-        })
-        .and_then(|new| {
-            let (to, from) = ((new.address, context), (self.window().address, context));
-            let copied = driver.copy_peer(to, from, new.len, Stream::LEGACY);
-            let mut replace = || {
-                self.release(driver)?;
-                self.restore_from(driver, || driver.retain(new.address))
-            };
-            let replaced = insist(|| driver.cuStreamSynchronize(Stream::LEGACY))
-                .and(copied)
-                .and_then(|()| replace().or_else(|_| replace()));
-            unmap_for_good(driver, new).and(replaced)
-        });
-        self.close_window(driver).and(moved)
+        })?;
+        let (to, from) = ((new.address, context), (self.window().address, context));
+        let queued = driver.copy_peer(to, from, new.len, Stream::LEGACY);
+        let copied = driver.finish(Stream::LEGACY).and(queued);
+        copied.map(|()| new).inspect_err(|_| _ = unmap_for_good(driver, new))
     }
 
     /// Makes whatever is missing of the memory and its mappings, with any contents.
@@ -233,7 +254,7 @@ impl Block {
             }
             let handle = obtain()?;
             let mapped = self.views[0].map(driver, handle).map(|()| self.mapped = 1);
-            return Ok(mapped.and(insist(|| driver.cuMemRelease(handle)))?);
+            return Ok(mapped.and(driver.give_back(Resource::Handle(handle)))?);
         };
         let mut cell = cell.lock();
         let handle = cell.map_or_else(obtain, Ok)?;
@@ -253,11 +274,11 @@ pub(crate) fn with_reservation<T>(
     fill: impl FnOnce(Span) -> Result<T, CallError>,
 ) -> Result<T, CallError> {
     let span = driver.reserve(len)?;
-    fill(span).inspect_err(|_| _ = driver.cuMemAddressFree(span.address, span.len))
+    fill(span).inspect_err(|_| _ = driver.give_back(Resource::Addresses(span)))
 }
 
 /// Unmaps a range, and gives its addresses back.
 pub(crate) fn unmap_for_good(driver: &Driver, span: Span) -> Result<(), CallError> {
-    insist(|| driver.cuMemUnmap(span.address, span.len))?;
-    insist(|| driver.cuMemAddressFree(span.address, span.len))
+    let unmapped = driver.give_back(Resource::Mapping(span));
+    unmapped.and(driver.give_back(Resource::Addresses(span)))
 }

@@ -1,8 +1,9 @@
 //! Why a step failed.
 
-use crate::{Obstacle, Phase};
+use crate::Obstacle;
 use gpuckpt_cuda::{CallError, Code};
 use gpuckpt_image::Defect;
+use gpuckpt_protocol::Phase;
 use std::{io, path::PathBuf, time::Duration};
 
 /// What went wrong.
@@ -11,6 +12,11 @@ pub enum Cause {
     /// A driver call failed.
     #[error(transparent)]
     Driver(#[from] CallError),
+    /// The driver has failed between releasing the keeper's memory and mapping its copy.
+    #[error(
+        "{0}; every byte is kept, and the program's CUDA calls wait until the driver maps them"
+    )]
+    HalfMoved(CallError),
     /// The host refused memory or a thread.
     #[error("the host refused {what}: {source}")]
     Host {
@@ -48,6 +54,11 @@ pub enum Cause {
          use `suspend --keep-context` or GPUCKPT_KEEP_CONTEXT=1"
     )]
     OldDriver,
+    /// The driver would ignore a device map.
+    #[error(
+        "this driver is older than 580, and can restore a process only on the GPUs that it has left"
+    )]
+    NoDeviceMaps,
     /// The process has state that a suspend would break.
     #[error(transparent)]
     Obstacle(#[from] Obstacle),
@@ -88,6 +99,9 @@ pub enum Cause {
     /// An upload by the keeper failed.
     #[error("{0}")]
     Keeper(String),
+    /// One of the application's callbacks has failed, or has not returned.
+    #[error("{0}")]
+    Callback(String),
     /// The application did not come to rest.
     #[error("waited too long for {0}; raise GPUCKPT_TIMEOUT")]
     Restless(&'static str),
@@ -103,16 +117,20 @@ impl Cause {
     /// The code that the driver's checkpoint API gives for such a failure.
     pub fn code(&self) -> Code {
         match self {
-            Self::Driver(error) => error.code,
+            Self::Driver(error) | Self::HalfMoved(error) => error.code,
             Self::Host { .. } => Code::OUT_OF_MEMORY,
             Self::Write { .. } | Self::Read { .. } => Code::OPERATING_SYSTEM,
             Self::Export(code) => *code,
             Self::Busy(_) | Self::Owner { .. } | Self::StillBorrowed(_) | Self::Restless(_) => {
                 Code::NOT_READY
             }
-            Self::OldDriver | Self::NoKernels | Self::Obstacle(_) => Code::NOT_SUPPORTED,
+            Self::OldDriver | Self::NoDeviceMaps | Self::NoKernels | Self::Obstacle(_) => {
+                Code::NOT_SUPPORTED
+            }
             Self::WrongState | Self::HeldByDriver => Code::ILLEGAL_STATE,
-            Self::Differs { .. } | Self::Keeper(_) | Self::Panic => Code::UNKNOWN,
+            Self::Differs { .. } | Self::Keeper(_) | Self::Callback(_) | Self::Panic => {
+                Code::UNKNOWN
+            }
         }
     }
 }

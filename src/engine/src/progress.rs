@@ -1,89 +1,13 @@
 //! What the lifecycle is doing, readable at any time without waiting for it.
 
 use gpuckpt_cuda::Uuid;
+use gpuckpt_protocol::{Phase, State};
 use parking_lot::Mutex;
 use std::{
     path::PathBuf,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
-
-/// A process's state as users see it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum State {
-    /// The gate is open.
-    #[default]
-    Running,
-    /// On the way out.
-    Suspending,
-    /// The gate is closed, and the memory is on the GPU.
-    Locked,
-    /// The memory is on the host.
-    Suspended,
-    /// On the way back.
-    Resuming,
-}
-
-/// One step of a command.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
-    /// Refusals, before anything is touched.
-    Check,
-    /// Close the gate and wait for the GPU.
-    Drain,
-    /// Copy device memory to the image.
-    CopyOut,
-    /// Unmap the memory that is borrowed from other processes.
-    Detach,
-    /// Release device memory, keeping its addresses.
-    Unmap,
-    /// Make the contexts smaller.
-    Shrink,
-    /// `cuCheckpointProcessLock`.
-    DriverLock,
-    /// `cuCheckpointProcessCheckpoint`.
-    DriverCheckpoint,
-    /// `cuCheckpointProcessRestore`.
-    DriverRestore,
-    /// `cuCheckpointProcessUnlock`.
-    DriverUnlock,
-    /// Put the contexts' limits back.
-    Grow,
-    /// Map device memory and fill it from the image.
-    CopyIn,
-    /// Map the borrowed memory again.
-    Attach,
-    /// Open the gate.
-    Open,
-}
-
-impl Phase {
-    /// The name in reports and logs.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Check => "check",
-            Self::Drain => "drain",
-            Self::CopyOut => "copy_out",
-            Self::Detach => "detach",
-            Self::Attach => "attach",
-            Self::Unmap => "unmap",
-            Self::Shrink => "shrink",
-            Self::Grow => "grow",
-            Self::DriverLock => "driver_lock",
-            Self::DriverCheckpoint => "driver_checkpoint",
-            Self::DriverRestore => "driver_restore",
-            Self::DriverUnlock => "driver_unlock",
-            Self::CopyIn => "copy_in",
-            Self::Open => "open",
-        }
-    }
-}
-
-impl std::fmt::Display for Phase {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(self.name())
-    }
-}
 
 /// The bytes of one copy.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
@@ -140,7 +64,7 @@ pub struct Report {
 
 /// The lifecycle at one moment.
 #[derive(Clone, Debug, Default)]
-pub struct Snapshot {
+pub struct LifecycleStatus {
     /// The state.
     pub state: State,
     /// The state before the command that is under way, if one is.
@@ -175,16 +99,19 @@ pub struct Snapshot {
 
 #[derive(Default)]
 pub(crate) struct Progress {
-    snapshot: Mutex<Snapshot>,
+    status: Mutex<LifecycleStatus>,
     pub copied_bytes: AtomicU64,
 }
 
 impl Progress {
-    pub fn read(&self) -> Snapshot {
-        Snapshot { copied_bytes: self.copied_bytes.load(Relaxed), ..self.snapshot.lock().clone() }
+    pub fn read(&self) -> LifecycleStatus {
+        LifecycleStatus {
+            copied_bytes: self.copied_bytes.load(Relaxed),
+            ..self.status.lock().clone()
+        }
     }
 
-    pub fn update(&self, change: impl FnOnce(&mut Snapshot)) {
-        change(&mut self.snapshot.lock());
+    pub fn update(&self, change: impl FnOnce(&mut LifecycleStatus)) {
+        change(&mut self.status.lock());
     }
 }

@@ -1,6 +1,7 @@
 //! When each phase and each chunk of the latest command ran, if that asked for it.
 
 use gpuckpt_cuda::Device;
+use gpuckpt_protocol::Stretch;
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use std::{
@@ -13,11 +14,11 @@ use std::{
 const MAX_STRETCHES: usize = 200_000;
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
-static STRETCHES: Mutex<Vec<Stretch>> = Mutex::new(Vec::new());
+static STRETCHES: Mutex<Vec<Record>> = Mutex::new(Vec::new());
 
 /// A row of the timeline. Its stretches follow one another.
 #[derive(Clone, Copy, Debug)]
-pub enum Track {
+pub(crate) enum Track {
     /// The steps of the command.
     Phases,
     /// The work on a device that is no copy.
@@ -39,47 +40,51 @@ impl fmt::Display for Track {
     }
 }
 
-/// One piece of work.
+/// A [`Stretch`] as it is recorded, which takes no allocation in a copy's loop.
 #[derive(Clone, Copy, Debug)]
-pub struct Stretch {
-    /// Where it is shown.
-    pub track: Track,
-    /// What it is.
-    pub name: &'static str,
+struct Record {
+    track: Track,
+    name: &'static str,
     /// On the machine's monotonic clock, which processes share.
-    pub start: Duration,
-    /// Likewise.
-    pub end: Duration,
-    /// What crossed the link.
-    pub bytes: u64,
+    start: Duration,
+    end: Duration,
+    bytes: u64,
 }
 
 /// A stretch that ends when this is dropped.
-pub(crate) struct Running(Option<Stretch>);
+pub(crate) struct Running(Option<Record>);
 
 /// Hands over those of the latest command that asked for them.
 pub fn take() -> Vec<Stretch> {
-    std::mem::take(&mut STRETCHES.lock())
+    let records = std::mem::take(&mut *STRETCHES.lock());
+    let stretch = |record: Record| Stretch {
+        track: record.track.to_string(),
+        name: record.name.into(),
+        start_us: record.start.as_micros() as u64,
+        end_us: record.end.as_micros() as u64,
+        bytes: record.bytes,
+    };
+    records.into_iter().map(stretch).collect()
 }
 
 /// Says whether to record this command's, in place of an earlier one's.
 pub(crate) fn restart(is_on: bool) {
     if is_on {
-        take();
+        *STRETCHES.lock() = Vec::new();
     }
     IS_ON.store(is_on, Relaxed);
 }
 
 pub(crate) fn begin(track: Track, name: &'static str, bytes: usize) -> Running {
     let start = IS_ON.load(Relaxed).then(now);
-    Running(start.map(|start| Stretch { track, name, start, end: start, bytes: bytes as u64 }))
+    Running(start.map(|start| Record { track, name, start, end: start, bytes: bytes as u64 }))
 }
 
 impl Running {
     /// Ends it `length` after its start, for work that another process has timed.
     pub fn end_after(mut self, length: Duration, bytes: u64) {
         if let Some(stretch) = self.0.take() {
-            record(Stretch { end: now().min(stretch.start + length), bytes, ..stretch });
+            record(Record { end: now().min(stretch.start + length), bytes, ..stretch });
         }
     }
 }
@@ -87,12 +92,12 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         if let Some(stretch) = self.0 {
-            record(Stretch { end: now(), ..stretch });
+            record(Record { end: now(), ..stretch });
         }
     }
 }
 
-fn record(stretch: Stretch) {
+fn record(stretch: Record) {
     let mut all = STRETCHES.lock();
     if all.len() < MAX_STRETCHES || matches!(stretch.track, Track::Phases) {
         all.push(stretch);

@@ -1,4 +1,4 @@
-//! The image file: one GPU's part of one process. `docs/image-format.md` lists the fields.
+//! The image file: one GPU's part of one process. `docs/reference/image-format.md` lists the fields.
 //!
 //! ```text
 //! | header, 4096 bytes | the tiles' bytes, end to end | index, 32 bytes for each tile |

@@ -118,6 +118,13 @@ impl Index {
         }
     }
 
+    /// How much of the image the tiles in `range` take.
+    pub fn stored_bytes_in(&self, range: Range<u64>) -> usize {
+        let from = self.tiles.partition_point(|tile| tile.address < range.start);
+        let inside = self.tiles[from..].iter().take_while(|tile| tile.address < range.end);
+        inside.map(|tile| tile.range(self.tile_size).len()).sum()
+    }
+
     /// Gives each tile that is not kept a place. Where the kept ones would leave large gaps, or make
     /// the image larger than the memory, none is kept.
     pub fn lay_out(&mut self) {

@@ -2,10 +2,10 @@
 //! does not need it.
 
 use crate::{
-    Place,
+    KeeperEndpoint,
     messages::{decode, encode},
 };
-use gpuckpt_engine::Order;
+use gpuckpt_engine::UploadRequest;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use std::{
@@ -21,9 +21,9 @@ const MAX_BYTES: u64 = 64 << 20;
 #[derive(Serialize, Deserialize)]
 pub struct Booking {
     /// Of which keeper.
-    pub place: Place,
+    pub place: KeeperEndpoint,
     /// The memory.
-    pub order: Order,
+    pub order: UploadRequest,
     /// What must stay free on that GPU for the driver's restore.
     pub restore_bytes: u64,
 }
@@ -46,6 +46,10 @@ impl Booking {
 
     pub(crate) fn write(&self, image: &Path) -> Result<(), String> {
         let (path, line) = (beside(image), encode(self)?);
+        // A repeated suspend must not replace the booking of a finished snapshot.
+        if Self::read(image).and_then(|stored| encode(&stored)).is_ok_and(|stored| stored == line) {
+            return Ok(());
+        }
         let _ = fs::remove_file(&path);
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path);
         file.and_then(|mut file| file.write_all(&line))

@@ -1,11 +1,11 @@
 //! What processes and the command ask of a keeper.
 
 use crate::{
-    Booking, Place, Status,
+    Booking, KeeperEndpoint, Status,
     line::Line,
     messages::{Hold, Reply, Request},
 };
-use gpuckpt_engine::{Delivery, Keeper, Order, Parcel};
+use gpuckpt_engine::{BlockBatch, Delivery, Keeper, UploadRequest};
 use gpuckpt_image::{Index, SharedBuffer};
 use std::{
     borrow::Cow,
@@ -23,17 +23,20 @@ pub struct Prepared {
     _line: Line,
 }
 
-impl Place {
+impl KeeperEndpoint {
     /// What the keeper holds.
     pub fn status(&self) -> Result<Status, String> {
         status(self.ask(&Request::Status, &[])?)
     }
 
-    /// Has it hold image files, each near the GPU that comes with it. That takes as long as the disk.
+    /// Has it hold image files, each near the GPU that comes with it. That takes as long as the disk,
+    /// unless the keeper stops answering.
     pub fn stage(&self, files: Vec<(PathBuf, String)>) -> Result<Status, String> {
         self.status()?;
         let line = self.ask(&Request::Stage(files), &[])?;
-        line.set_patience(None);
+        while !line.has_news_within(Duration::from_secs(1)) {
+            self.status()?;
+        }
         status(line)
     }
 
@@ -45,7 +48,7 @@ impl Place {
     }
 
     /// Has it start the upload of a staged image, if that leaves `leave_bytes` free on the GPU.
-    pub fn prepare(&self, order: Order, leave_bytes: u64) -> Result<Prepared, String> {
+    pub fn prepare(&self, order: UploadRequest, leave_bytes: u64) -> Result<Prepared, String> {
         let line = self.ask(&Request::Prepare { order, leave_bytes }, &[])?;
         answer(&line).map(|_| Prepared { _line: line })
     }
@@ -65,15 +68,20 @@ impl Place {
     }
 }
 
-impl Keeper for Place {
-    fn hold(&self, order: &Order, image: &SharedBuffer, index: &Index) -> Result<(), String> {
+impl Keeper for KeeperEndpoint {
+    fn hold(
+        &self,
+        order: &UploadRequest,
+        image: &SharedBuffer,
+        index: &Index,
+    ) -> Result<(), String> {
         let (gpu, generation, index) =
             (order.gpu.clone(), image.generation(), Cow::Borrowed(index));
         let request = Request::Hold(Hold { image: order.image, gpu, generation, index });
         answer(&self.ask(&request, &[image.as_fd()])?).map(drop)
     }
 
-    fn book(&self, order: &Order, file: &Path, restore_bytes: u64) -> Result<(), String> {
+    fn book(&self, order: &UploadRequest, file: &Path, restore_bytes: u64) -> Result<(), String> {
         Booking { place: self.clone(), order: order.clone(), restore_bytes }.write(file)
     }
 
@@ -82,11 +90,11 @@ impl Keeper for Place {
         if let Reply::Free(bytes) = reply { Ok(bytes) } else { Err(WRONG_REPLY.into()) }
     }
 
-    fn claim(&self, order: &Order) -> Result<Box<dyn Delivery>, String> {
+    fn claim(&self, order: &UploadRequest) -> Result<Box<dyn Delivery>, String> {
         self.start(&Request::Claim(order.clone()))
     }
 
-    fn order(&self, order: &Order) -> Result<Box<dyn Delivery>, String> {
+    fn order(&self, order: &UploadRequest) -> Result<Box<dyn Delivery>, String> {
         self.start(&Request::Order(order.clone()))
     }
 }
@@ -101,7 +109,7 @@ struct Arrival {
 }
 
 impl Arrival {
-    fn receive(&mut self) -> Result<Parcel, String> {
+    fn receive(&mut self) -> Result<BlockBatch, String> {
         // A keeper that has failed to answer is not waited for again.
         let reply = answer(&self.line)
             .inspect_err(|_| self.line.set_patience(Some(Duration::from_secs(1))));
@@ -111,7 +119,7 @@ impl Arrival {
         if descriptors.len() != blocks {
             return Err("the process has too few descriptors left; raise `ulimit -n`".into());
         }
-        Ok(Parcel { descriptors, copied, done })
+        Ok(BlockBatch { descriptors, copied, done })
     }
 }
 
@@ -120,7 +128,7 @@ impl Delivery for Arrival {
         &self.gpu
     }
 
-    fn next(&mut self) -> Result<Parcel, String> {
+    fn next(&mut self) -> Result<BlockBatch, String> {
         let parcel = self.receive()?;
         if parcel.done.is_some() {
             return Ok(parcel);

@@ -7,12 +7,12 @@
 mod booking;
 mod client;
 mod daemon;
+mod endpoint;
 mod line;
 mod messages;
-mod place;
 
 pub use booking::Booking;
 pub use client::Prepared;
 pub use daemon::serve;
+pub use endpoint::KeeperEndpoint;
 pub use messages::{GpuStatus, ImageStatus, Status};
-pub use place::Place;

@@ -3,7 +3,11 @@
 use crate::messages::{decode, encode};
 use gpuckpt_control::wire;
 use nix::sys::socket::{UnixCredentials, getsockopt, sockopt::PeerCredentials};
-use rustix::{io::Errno, net::RecvFlags};
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::Errno,
+    net::RecvFlags,
+};
 use serde::{Serialize, de::DeserializeOwned};
 use std::{
     net::Shutdown,
@@ -52,6 +56,12 @@ impl Line {
             }
         }
         Ok((decode(&line, self.peer)?, descriptors))
+    }
+
+    /// Waits until there is something to receive, or the other end has gone.
+    pub fn has_news_within(&self, patience: Duration) -> bool {
+        let mut watched = [PollFd::new(&self.stream, PollFlags::IN)];
+        poll(&mut watched, patience.try_into().ok().as_ref()).is_ok_and(|ready| ready > 0)
     }
 
     /// Whether the other end has stopped waiting for an answer.

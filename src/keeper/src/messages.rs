@@ -1,6 +1,6 @@
 //! What goes over the keeper's socket. Only one release talks to itself, so any of it may change.
 
-use gpuckpt_engine::{ImageId, Order, Traffic};
+use gpuckpt_engine::{ImageId, Traffic, UploadRequest};
 use gpuckpt_image::Index;
 use serde::{Deserialize, Serialize, de::DeserializeOwned, de::IgnoredAny};
 use std::{borrow::Cow, path::PathBuf};
@@ -16,14 +16,14 @@ pub(crate) enum Request<'a> {
     /// Say how much of this GPU is free.
     Free(String),
     /// Start an upload, and answer with its first parcel.
-    Order(Order),
+    Order(UploadRequest),
     /// The same, for one that is prepared.
-    Claim(Order),
+    Claim(UploadRequest),
     /// Answer with the next parcel.
     Next,
     /// Start an upload if it leaves so much free, and keep it for a claim while the connection lasts.
     Prepare {
-        order: Order,
+        order: UploadRequest,
         leave_bytes: u64,
     },
     /// Read these image files into pinned memory, each near the GPU that comes with it.

@@ -5,8 +5,9 @@ use crate::{
     bucket::Bucket,
     listing::{self, Entry, Listing},
 };
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use gpuckpt_coordinator::locks::lock_folder;
 use object_store::ObjectStoreExt;
 use std::{
     fs::{self, DirBuilder, File},
@@ -15,13 +16,18 @@ use std::{
     os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
 };
 use tokio::runtime::Runtime;
 
 /// A small file's name, and a check of the folder that needs only that file.
 pub type FirstLook<'a> = (&'a str, &'a dyn Fn(&Path) -> Result<(), String>);
 
-/// Copies a snapshot into a folder of its own in `cache`, unless it is there, and returns that.
+/// How long another command may take to fill the cache.
+const OTHER_PULL: Duration = Duration::from_secs(3600);
+
+/// Copies a snapshot into a folder of its own in `cache`, unless it is there, and returns that. The cache
+/// must exist, and no other user may be able to change it.
 pub fn pull(
     url: &str,
     cache: &Path,
@@ -36,9 +42,7 @@ pub fn pull(
         return Ok(folder);
     }
     let in_cache = || format!("cannot use {cache:?}; name another folder with --cache");
-    DirBuilder::new().recursive(true).mode(0o711).create(cache).with_context(in_cache)?;
-    let turn = File::open(cache).with_context(in_cache)?;
-    turn.lock().with_context(in_cache)?;
+    let _lock = lock_folder(cache, OTHER_PULL)?;
     if folder.exists() {
         return Ok(folder);
     }
@@ -52,11 +56,8 @@ pub fn pull(
     let fetch = async |(file, (range, &checksum)): (&Entry, (Range<u64>, &u32))| {
         let (object, path) =
             (bucket.at(&format!("{}/{}", listing.id, file.path))?, partial.join(&file.path));
-        let bytes = bucket
-            .store
-            .get_range(&object, range.clone())
-            .await
-            .with_context(|| file.path.clone())?;
+        let get = async || bucket.store.get_range(&object, range.clone()).await;
+        let bytes = bucket.unless_stalled(get).await.with_context(|| file.path.clone())?;
         let len = bytes.len() as u64;
         let write = move || {
             File::options().write(true).open(path)?.write_all_at(&bytes, range.start)?;
@@ -92,18 +93,17 @@ pub fn pull(
 }
 
 async fn read_listing(bucket: &Bucket) -> Result<Listing> {
-    let object = match bucket.store.get(&bucket.at(listing::NAME)?).await {
+    let path = bucket.at(listing::NAME)?;
+    let get = async || match bucket.store.get(&path).await {
         Err(object_store::Error::NotFound { .. }) => {
-            bail!("no snapshot is there; put one there with `gpuckpt push`")
+            Ok(Err(anyhow!("no snapshot is there; put one there with `gpuckpt push`")))
         }
-        object => object?,
+        Ok(object) if object.meta.size > listing::MAX_BYTES => {
+            Ok(Err(anyhow!("{} is too large to be a listing", listing::NAME)))
+        }
+        object => object?.bytes().await.map(Ok),
     };
-    ensure!(
-        object.meta.size <= listing::MAX_BYTES,
-        "{} is too large to be a listing",
-        listing::NAME
-    );
-    Listing::parse(&object.bytes().await?).context(listing::NAME)
+    Listing::parse(&bucket.unless_stalled(get).await??).context(listing::NAME)
 }
 
 fn create_files(folder: &Path, listing: &Listing) -> io::Result<()> {

@@ -7,9 +7,12 @@ use crate::{
 };
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::{ObjectStoreExt, multipart::MultipartStore};
+use gpuckpt_host::OpenFolder;
+use object_store::{ObjectStoreExt, PutPayload, multipart::MultipartStore};
+use rustix::fs::FileType;
 use std::{
-    fs::{self, File},
+    fs::File,
+    io,
     ops::Range,
     os::unix::fs::FileExt,
     path::Path,
@@ -22,7 +25,7 @@ use tokio::{runtime::Runtime, sync::Semaphore};
 
 struct Push<'a> {
     bucket: Bucket,
-    folder: &'a Path,
+    folder: &'a OpenFolder,
     id: &'a str,
     /// One for each part in memory.
     permits: Semaphore,
@@ -31,6 +34,7 @@ struct Push<'a> {
 
 /// Copies the snapshot with this `id`, and returns its size.
 pub fn push(folder: &Path, id: &str, url: &str, progress: Progress) -> Result<u64> {
+    let folder = &OpenFolder::open_to_read(folder)?;
     let mut listing = Listing { version: VERSION, id: id.into(), files: entries(folder, "")? };
     let (done, total) = (AtomicU64::new(0), listing.bytes());
     let count = |bytes| progress(done.fetch_add(bytes, Relaxed) + bytes, total);
@@ -46,27 +50,37 @@ pub fn push(folder: &Path, id: &str, url: &str, progress: Progress) -> Result<u6
         let files =
             stream::iter(&mut listing.files).map(|file| push.file(file)).buffer_unordered(PARALLEL);
         files.collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
-        let text = serde_json::to_vec(&listing)?;
-        push.bucket.store.put(&push.bucket.at(listing::NAME)?, text.into()).await?;
+        let (text, object) =
+            (PutPayload::from(serde_json::to_vec(&listing)?), push.bucket.at(listing::NAME)?);
+        push.bucket
+            .unless_stalled(async || push.bucket.store.put(&object, text.clone()).await)
+            .await?;
         Ok(total)
     })
 }
 
-/// The files under `inner`, which is empty or ends in a slash.
-fn entries(folder: &Path, inner: &str) -> Result<Vec<Entry>> {
+/// The files in `folder`, whose path in the snapshot is `inner`: empty, or ending in a slash.
+fn entries(folder: &OpenFolder, inner: &str) -> Result<Vec<Entry>> {
     let mut found = Vec::new();
-    let listed =
-        fs::read_dir(folder.join(inner)).with_context(|| format!("cannot list {inner:?}"))?;
-    for entry in listed {
-        let entry = entry?;
-        let (path, file) = (format!("{inner}{}", entry.file_name().display()), entry.metadata()?);
-        match file.is_dir() {
-            true if path != "lost+found" => found.extend(entries(folder, &format!("{path}/"))?),
-            false if file.is_file() => found.push(Entry::new(path, file.len())),
+    for name in folder.names().with_context(|| format!("cannot list {inner:?}"))? {
+        let (path, file) = (format!("{inner}{}", name.display()), folder.stat(&name)?);
+        match FileType::from_raw_mode(file.st_mode) {
+            FileType::Directory if path != "lost+found" => {
+                found.extend(entries(&folder.folder(&name)?, &format!("{path}/"))?);
+            }
+            FileType::RegularFile => found.push(Entry::new(path, file.st_size.cast_unsigned())),
             _ => {}
         }
     }
     Ok(found)
+}
+
+/// It follows no link, with which the server's user could have root push another file.
+fn open(folder: &OpenFolder, path: &str) -> io::Result<File> {
+    match path.split_once('/') {
+        Some((inner, rest)) => open(&folder.folder(inner)?, rest),
+        None => folder.file(path),
+    }
 }
 
 impl Push<'_> {
@@ -88,19 +102,21 @@ impl Push<'_> {
         let (store, object) =
             (&self.bucket.store, self.bucket.at(&format!("{}/{}", self.id, entry.path))?);
         let (permit, file) =
-            (self.permits.acquire().await?, Arc::new(File::open(self.folder.join(&entry.path))?));
+            (self.permits.acquire().await?, Arc::new(open(self.folder, &entry.path)?));
         if entry.size <= entry.part_size {
             let (bytes, checksum) = read(file, 0..entry.size).await?;
-            store.put(&object, bytes.into()).await?;
+            self.bucket.unless_stalled(async || store.put(&object, bytes.clone()).await).await?;
             (self.count)(entry.size);
             return Ok(entry.parts().map(|_| checksum).collect());
         }
-        let upload = store.create_multipart(&object).await?;
+        let upload =
+            self.bucket.unless_stalled(async || store.create_multipart(&object).await).await?;
         drop(permit);
         let part = async |(number, range): (usize, Range<u64>)| {
             let _permit = self.permits.acquire().await?;
             let (bytes, checksum) = read(file.clone(), range.clone()).await?;
-            let part = store.put_part(&object, &upload, number, bytes.into()).await?;
+            let put = async || store.put_part(&object, &upload, number, bytes.clone()).await;
+            let part = self.bucket.unless_stalled(put).await?;
             (self.count)(range.end - range.start);
             anyhow::Ok((part, checksum))
         };
@@ -114,19 +130,22 @@ impl Push<'_> {
                 Ok(store.complete_multipart(&object, &upload, parts).await.map(|_| checksums)?)
             }
             Err(error) => {
-                let _ = store.abort_multipart(&object, &upload).await;
+                let _ = self
+                    .bucket
+                    .unless_stalled(async || store.abort_multipart(&object, &upload).await)
+                    .await;
                 Err(error)
             }
         }
     }
 }
 
-async fn read(file: Arc<File>, range: Range<u64>) -> Result<(Vec<u8>, u32)> {
+async fn read(file: Arc<File>, range: Range<u64>) -> Result<(PutPayload, u32)> {
     blocking(move || {
         let mut bytes = vec![0; (range.end - range.start) as usize];
         file.read_exact_at(&mut bytes, range.start)?;
         let checksum = crc32fast::hash(&bytes);
-        Ok((bytes, checksum))
+        Ok((bytes.into(), checksum))
     })
     .await
 }

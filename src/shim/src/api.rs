@@ -1,13 +1,18 @@
 //! The functions of `include/gpuckpt.h`.
 
 use crate::{
-    alarm::{IsInTheWay, Way},
-    commands, contained,
+    agent::{
+        alarm::{IsInTheWay, Way},
+        callbacks::{self, Callbacks, Suspension, Verdict},
+        commands,
+    },
+    contained,
     ptr::Ptr,
-    runtime,
+    runtime, settings,
 };
-use gpuckpt_control::{Absence, Client, ClientError, Failure, Request, Resume, Status, Suspend};
+use gpuckpt_control::{Absence, Client, ClientError};
 use gpuckpt_cuda::Span;
+use gpuckpt_protocol::{ErrorKind, Failure, Request, Resume, Status, Suspend, units::plain};
 use rustix::thread::gettid;
 use serde_json::{Value, json};
 use std::{
@@ -38,7 +43,7 @@ impl Options {
         let options = options.get().unwrap_or_default();
         let is_known = options.flags & !known_flags == 0 && options.reserved == [0; _];
         let why = "an option does not apply to this call, or needs a newer libgpuckpt.so";
-        is_known.then_some(options).ok_or_else(|| Failure::with_code(why, Failure::INVALID_VALUE))
+        is_known.then_some(options).ok_or_else(|| Failure::with_kind(why, ErrorKind::InvalidValue))
     }
 
     fn has(self, flag: u32) -> bool {
@@ -51,13 +56,63 @@ impl Options {
 
     fn folder(self) -> Result<Option<PathBuf>, Failure> {
         // SAFETY: the header asks for a C string or null.
-        let text = (self.folder != 0)
-            .then(|| unsafe { CStr::from_ptr(std::ptr::with_exposed_provenance(self.folder)) });
+        let text = unsafe { copy_string(self.folder) };
         let absolute =
-            |text: &CStr| text.to_str().ok().and_then(|text| std::path::absolute(text).ok());
+            |text: CString| text.to_str().ok().and_then(|text| std::path::absolute(text).ok());
         text.map(|text| absolute(text).ok_or(Failure::refusal("the folder is not a path in UTF-8")))
             .transpose()
     }
+}
+
+/// `struct gpuckpt_suspension`.
+#[repr(C)]
+struct CSuspension {
+    flags: u32,
+    timeout_ms: u32,
+    message: [u8; 504],
+}
+
+/// `struct gpuckpt_callbacks`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct CCallbacks {
+    name: usize,
+    before_suspend: Option<extern "C" fn(usize, &mut CSuspension) -> c_int>,
+    after_resume: Option<extern "C" fn(usize)>,
+    data: usize,
+    reserved: [u64; 4],
+}
+
+impl Callbacks for CCallbacks {
+    fn before_suspend(&self, suspension: Suspension) -> Verdict {
+        let Suspension { keep_context, discard, wake, timeout } = suspension;
+        let flags = KEEP_CONTEXT * u32::from(keep_context)
+            + DISCARD * u32::from(discard)
+            + WAKE * u32::from(wake);
+        let timeout_ms = timeout.as_millis().try_into().unwrap_or(u32::MAX);
+        let mut told = CSuspension { flags, timeout_ms, message: [0; _] };
+        let code = self.before_suspend.map_or(0, |callback| callback(self.data, &mut told));
+        let message = told.message.split(|&byte| byte == 0).next().unwrap_or_default();
+        match (code, plain(String::from_utf8_lossy(message).trim())) {
+            (0, note) => Ok(note),
+            (_, why) if why.is_empty() => Err(format!("it returned {code}")),
+            (_, why) => Err(why),
+        }
+    }
+
+    fn after_resume(&self) {
+        if let Some(callback) = self.after_resume {
+            callback(self.data);
+        }
+    }
+}
+
+/// # Safety
+/// `address` must be 0, or that of a C string.
+unsafe fn copy_string(address: usize) -> Option<CString> {
+    // SAFETY: the caller vouches for the address.
+    (address != 0)
+        .then(|| unsafe { CStr::from_ptr(std::ptr::with_exposed_provenance(address)) }.into())
 }
 
 // SAFETY: here and below, the name is gpuckpt's own.
@@ -108,14 +163,14 @@ extern "C" fn gpuckpt_mark_discardable(
         let memory = own()?.memory;
         let id = memory.mark(Span { address, len }).ok_or_else(|| {
             let why = "are not writable GPU memory in one allocation of this process's own";
-            Failure::with_code(
+            Failure::with_kind(
                 format!("the {len} bytes at {address:#x} {why}"),
-                Failure::INVALID_VALUE,
+                ErrorKind::InvalidValue,
             )
         })?;
         mark.set(id).map_err(|_| {
             memory.lift_mark(id);
-            Failure::with_code("the mark's address is null", Failure::INVALID_VALUE)
+            Failure::with_kind("the mark's address is null", ErrorKind::InvalidValue)
         })?;
         Ok(json!({ "mark": id }))
     })
@@ -126,13 +181,46 @@ extern "C" fn gpuckpt_lift_mark(mark: u64) {
     contained((), || _ = own().map(|runtime| runtime.memory.lift_mark(mark)));
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn gpuckpt_add_callbacks(
+    pair: Ptr<CCallbacks>,
+    id: Ptr<u64>,
+    reply: Ptr<*mut c_char>,
+) -> c_int {
+    answer(reply, || {
+        let invalid = |why| Failure::with_kind(why, ErrorKind::InvalidValue);
+        let pair = pair.get().map_err(|_| invalid("the callbacks' address is null"))?;
+        if pair.reserved != [0; _] {
+            return Err(invalid("these callbacks need a newer libgpuckpt.so"));
+        }
+        // SAFETY: the header asks for a C string or null.
+        let name = unsafe { copy_string(pair.name) }.map(|name| plain(&name.to_string_lossy()));
+        let added = callbacks::add(name.unwrap_or("the application".into()), Box::new(pair));
+        // A caller that never removes them needs no id.
+        let _ = id.set(added);
+        Ok(json!({ "id": added }))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gpuckpt_remove_callbacks(id: u64, reply: Ptr<*mut c_char>) -> c_int {
+    answer(reply, || {
+        let timeout = settings::get().engine.timeout;
+        if callbacks::remove(id, timeout) {
+            return Ok(json!({ "id": id }));
+        }
+        let why = format!("the callbacks are removed, but one still runs after {timeout:?}");
+        Err(Failure::with_kind(why, ErrorKind::NotReady))
+    })
+}
+
 fn own() -> Result<&'static runtime::Runtime, Failure> {
     let failure = match runtime::get() {
         Some(runtime) if runtime::is_active() => return Ok(runtime),
         Some(_) => Failure::refusal(
             "it was forked after CUDA had started, and has no GPU memory; give its parent's pid",
         ),
-        None if crate::settings::get().disable => ClientError::from(Absence::Disabled).into(),
+        None if settings::get().disable => ClientError::from(Absence::Disabled).into(),
         None => ClientError::from(Absence::NoCuda).into(),
     };
     Err(failure.of(std::process::id()))

@@ -1,36 +1,21 @@
 //! `libgpuckpt.so`: preloaded into a CUDA program, it lets the program be suspended and resumed.
 //!
-//! A driver call reaches us by any of three routes (`lookup`), enters a `trampoline`, passes the
-//! `gate`, and goes on to the driver or to one of the `hooks`. `runtime` starts at `cuInit`.
+//! `interpose` catches a driver call and passes it through the gate, to the driver or to one of the
+//! `hooks`. `agent` takes commands from the socket and from signals. `runtime` starts at `cuInit`.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
 compile_error!("gpuckpt needs x86-64 Linux with glibc");
 
-mod alarm;
+mod agent;
 mod api;
-mod commands;
-mod descriptors;
-mod ending;
-mod gate;
-mod hand_over;
 mod hooks;
-mod host_maps;
-mod libcuda;
-mod lookup;
-mod member;
-mod ownership;
-mod per_thread;
-mod polling;
+mod interpose;
 mod ptr;
-mod report;
 mod runtime;
 mod settings;
-mod sharing;
-mod signal_name;
-mod signals;
-mod trampoline;
-mod wake;
 
+use agent::{handler_owner, sigaction, spare_descriptors, triggers};
+use interpose::host_maps;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 // glibc takes the loader's lock in this function, and a parked thread may hold that lock. Hidden, the
@@ -48,11 +33,16 @@ static ON_LOAD: extern "C" fn() = on_load;
 extern "C" fn on_load() {
     contained((), || {
         host_maps::chain();
+        sigaction::chain();
+        spare_descriptors::chain();
         let settings = settings::get();
-        if settings.is_launcher() && !settings.disable {
-            runtime::listen_for_signals();
-        } else if settings.signals_at_load && !settings.disable {
-            signals::install();
+        if settings.disable {
+            return;
+        }
+        handler_owner::note_linked_code();
+        triggers::watch();
+        if settings.is_launcher() || settings.signals_at_load {
+            triggers::install();
         }
     });
 }

@@ -1,18 +1,23 @@
-//! What exists in a process that has started CUDA: the engine, the socket and two threads. The
-//! process that `gpuckpt run` has started has the signals' thread from the beginning.
+//! What exists in a process that has started CUDA: the engine, the socket and two threads.
 
 use crate::{
-    commands, contained, ending,
-    gate::{self, Gate},
-    report, say, settings,
-    sharing::Sockets,
-    signals::{self, Event},
-    wake,
+    agent::{
+        commands, ending, report,
+        restores::LockFiles,
+        sharing::Sockets,
+        signals::{self, Event},
+        spare_descriptors::Lease,
+        triggers, wake,
+    },
+    contained,
+    interpose::gate::{self, Gate},
+    say, settings,
 };
-use gpuckpt_control::{Server, Status};
+use gpuckpt_control::{CONTROL_THREAD, Server};
 use gpuckpt_cuda::Driver;
 use gpuckpt_engine::{Keeper, Lifecycle, Memory};
-use gpuckpt_keeper::Place;
+use gpuckpt_keeper::KeeperEndpoint;
+use gpuckpt_protocol::Status;
 use std::{
     io,
     sync::{
@@ -34,7 +39,7 @@ pub struct Runtime {
 
 impl Runtime {
     pub fn status(&self) -> Status {
-        report::status(self, self.lifecycle.snapshot())
+        report::status(self, self.lifecycle.status())
     }
 }
 
@@ -68,8 +73,9 @@ pub fn start(driver: &'static Driver) {
     RUNTIME.get_or_init(|| {
         first = true;
         let settings = settings::get();
-        let memory = Box::leak(Box::new(Memory::new(driver, &Sockets, settings.remap)));
-        let keeper = || &*Box::leak(Box::new(Place::own(&settings.runtime_dir))) as &dyn Keeper;
+        let memory = Box::leak(Box::new(Memory::new(driver, &Sockets, &LockFiles, settings.remap)));
+        let keeper =
+            || &*Box::leak(Box::new(KeeperEndpoint::own(&settings.runtime_dir))) as &dyn Keeper;
         let lifecycle =
             Lifecycle::new(memory, &Gate, settings.keeper.then(keeper), settings.engine.clone());
         Runtime { driver, memory, lifecycle }
@@ -78,6 +84,7 @@ pub fn start(driver: &'static Driver) {
     if first {
         gate::allow_short_way();
         ending::find_landmarks();
+        gpuckpt_coordinator::remember_nvidia_smi();
         // The signals come first, so that whoever sees the socket can rely on them.
         listen_for_signals();
         if let Some(runtime) = get().filter(|_| settings::get().idle.is_some()) {
@@ -89,26 +96,34 @@ pub fn start(driver: &'static Driver) {
     }
 }
 
-/// Starts the log and the signals' thread, unless they have started, and puts the handlers in.
-pub fn listen_for_signals() {
-    if !signals::HEARD.load(SeqCst) {
-        let logs =
-            tracing_subscriber::fmt().with_max_level(settings::get().log).with_writer(io::stderr);
-        let _ = logs.with_span_events(FmtSpan::CLOSE).log_internal_errors(false).try_init();
-        // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
-        unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
-        if let Err(error) = spawn("gpuckpt-signals", act_on_signals) {
-            return say(format_args!("the suspend and resume signals are off: {error}"));
-        }
-        signals::HEARD.store(true, SeqCst);
+/// Starts the log and the signals' thread, and puts the handlers in.
+fn listen_for_signals() {
+    let logs =
+        tracing_subscriber::fmt().with_max_level(settings::get().log).with_writer(io::stderr);
+    let _ = logs.with_span_events(FmtSpan::CLOSE).log_internal_errors(false).try_init();
+    // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
+    if let Err(error) = spawn("gpuckpt-signals", act_on_signals) {
+        return say(format_args!("the suspend and resume signals are off: {error}"));
     }
-    signals::install();
+    signals::HEARD.store(true, SeqCst);
+    triggers::install();
 }
 
 fn act_on_signals() {
     loop {
         contained((), || match signals::next_event() {
-            Event::Command(request) => commands::for_signal(&request),
+            Event::Trigger(signal) => match (triggers::request_for(signal), get()) {
+                (Ok(request), _) => {
+                    commands::for_signal(
+                        &request,
+                        settings::get().is_launcher().then(std::process::id),
+                    );
+                }
+                (Err(why), Some(runtime)) => runtime.lifecycle.set_last_error(Some(why)),
+                (Err(_), None) => {}
+            },
+            Event::Relayed { root, request } => commands::for_signal(&request, Some(root)),
             Event::Ending { is_certain } => ending::make_way(is_certain),
         });
     }
@@ -118,8 +133,8 @@ fn listen_on_socket() -> io::Result<()> {
     // Never closed: if the application closes it for us, the number may be somebody else's.
     let server = Box::leak(Box::new(Server::bind()?));
     LISTENER.store(server.descriptor(), Relaxed);
-    spawn("gpuckpt-control", || {
-        let error = server.serve(commands::answer);
+    spawn(CONTROL_THREAD, || {
+        let error = server.serve(commands::answer, || Box::new(Lease::for_a_connection()));
         LISTENER.store(-1, Relaxed);
         tracing::error!("the control socket broke: {error}");
     })
@@ -127,13 +142,12 @@ fn listen_on_socket() -> io::Result<()> {
 
 /// Starts a thread that takes none of the application's signals.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    signals::while_blocked(|| thread::Builder::new().name(name.into()).spawn(work)).map(drop)
+    gpuckpt_host::with_signals_blocked(|| thread::Builder::new().name(name.into()).spawn(work))
+        .map(drop)
 }
 
 extern "C" fn in_forked_child() {
-    if get().is_some() {
-        deactivate();
-    }
+    deactivate();
     signals::forget_all();
     let listener = LISTENER.swap(-1, Relaxed);
     if listener >= 0 {

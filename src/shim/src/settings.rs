@@ -1,8 +1,10 @@
 //! The `GPUCKPT_*` variables. A bad one gets a line on stderr, and its default.
 
-use crate::{say, signal_name::Signal};
-use gpuckpt_control::units;
-use gpuckpt_engine::{Config, KeepImage};
+use crate::{agent::signal_name::Signal, say};
+use gpuckpt_control::Target;
+use gpuckpt_engine::{Config, KeepImage, Remap};
+use gpuckpt_protocol::{Suspend, units};
+use rustix::process::{Pid, getppid};
 use std::{path::PathBuf, sync::LazyLock, time::Duration};
 use tracing::level_filters::LevelFilter;
 
@@ -17,8 +19,11 @@ pub struct Settings {
     pub signals_at_load: bool,
     /// Whether the suspend signal and an idle suspend skip the driver's checkpoint.
     pub keep_context: bool,
-    /// Whether memory is served so that it can be remapped.
-    pub remap: bool,
+    /// Whether they drop the discardable memory.
+    pub discard: bool,
+    pub remap: Remap,
+    /// Whether the GPUs seem to lack multicast objects and fabric handles.
+    pub hide_multicast: bool,
     /// Whether commands check for room on the host and on the GPUs.
     pub check_room: bool,
     /// How long without work suspends the process.
@@ -26,13 +31,18 @@ pub struct Settings {
     /// Whether resumes use the keeper.
     pub keeper: bool,
     pub runtime_dir: PathBuf,
-    /// The process that `gpuckpt run` has started.
+    /// The process whose signals are for its descendants too.
     launcher: Option<u32>,
     pub log: LevelFilter,
     pub disable: bool,
 }
 
 impl Settings {
+    /// How the suspend signal and an idle suspend leave the GPU.
+    pub fn suspend(&self) -> Suspend {
+        Suspend { keep_context: self.keep_context, discard: self.discard, ..Suspend::default() }
+    }
+
     /// Whether this process's signals are for its descendants too.
     pub fn is_launcher(&self) -> bool {
         self.launcher == Some(std::process::id())
@@ -47,11 +57,13 @@ impl Default for Settings {
             resume_signal: Some(Signal(libc::SIGUSR2)),
             signals_at_load: false,
             keep_context: false,
-            remap: true,
+            discard: false,
+            remap: Remap::All,
+            hide_multicast: false,
             check_room: true,
             idle: None,
             keeper: false,
-            runtime_dir: gpuckpt_group::RUNTIME_FOLDER.into(),
+            runtime_dir: gpuckpt_coordinator::locks::RUNTIME_FOLDER.into(),
             launcher: None,
             log: LevelFilter::WARN,
             disable: false,
@@ -84,6 +96,7 @@ const VARIABLES: &[(&str, Reader)] = &[
         Signal::parse(&units::clean(value)).map(|signal| settings.resume_signal = signal)
     }),
     ("KEEP_CONTEXT", |settings, value| units::switch(value).map(|on| settings.keep_context = on)),
+    ("DISCARD", |settings, value| units::switch(value).map(|on| settings.discard = on)),
     ("TIMEOUT", |settings, value| {
         units::duration(value).map(|time| settings.engine.timeout = time)
     }),
@@ -106,7 +119,18 @@ const VARIABLES: &[(&str, Reader)] = &[
         Ok(())
     }),
     ("VERIFY", |settings, value| units::switch(value).map(|on| settings.engine.verify = on)),
-    ("REMAP", |settings, value| units::switch(value).map(|on| settings.remap = on)),
+    ("REMAP", |settings, value| {
+        settings.remap = match (&*units::clean(value), units::switch(value)) {
+            ("large", _) => Remap::Large,
+            (_, Ok(true)) => Remap::All,
+            (_, Ok(false)) => Remap::Off,
+            _ => return Err("1, large or 0"),
+        };
+        Ok(())
+    }),
+    ("HIDE_MULTICAST", |settings, value| {
+        units::switch(value).map(|on| settings.hide_multicast = on)
+    }),
     ("IGNORE_RDMA", |settings, value| {
         units::switch(value).map(|on| settings.engine.ignore_rdma = on)
     }),
@@ -147,12 +171,24 @@ fn folder(value: &str) -> Result<PathBuf, &'static str> {
 pub fn get() -> &'static Settings {
     static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        let (settings, complaints) =
+        let (mut settings, complaints) =
             read(std::env::vars_os().map(|(name, value)| (text(name), text(value))));
         complaints.into_iter().for_each(say);
+        if settings.launcher.is_none() && settings.signals_at_load && is_top_process() {
+            settings.launcher = Some(std::process::id());
+        }
         settings
     });
     &SETTINGS
+}
+
+/// Under a bare `LD_PRELOAD`: whether this process is the first with the library, or a shell's job.
+fn is_top_process() -> bool {
+    let is_preloaded = |parent: Pid| Target(parent.as_raw_pid().cast_unsigned()).is_preloaded();
+    // The group's leader has no pid here if it is in an outer namespace, as has the parent.
+    let group = Target(std::process::id()).status_field("NSpgid:").unwrap_or_default();
+    group.split_whitespace().last() == Some(&std::process::id().to_string())
+        || !getppid().is_some_and(|parent| is_preloaded(parent).unwrap_or(false))
 }
 
 fn read(variables: impl Iterator<Item = (String, String)>) -> (Settings, Vec<String>) {
@@ -209,6 +245,7 @@ mod tests {
             ("SUSPEND_SIGNAL", "'rtmin+1'\r"),
             ("RESUME_SIGNAL", "Off"),
             ("KEEP_CONTEXT", "On"),
+            ("DISCARD", "yes"),
             ("TIMEOUT", "2 min"),
             ("KEEP_IMAGE", "False"),
             ("SKIP", "off"),
@@ -217,6 +254,7 @@ mod tests {
             ("VERIFY", "true"),
             ("STORE", "\"/var/My images\"\r"),
             ("REMAP", "no"),
+            ("HIDE_MULTICAST", "TRUE"),
             ("IGNORE_RDMA", "1"),
             ("CHECK_ROOM", "Off"),
             ("KEEPER", "On"),
@@ -240,11 +278,13 @@ mod tests {
                 discard: false,
                 store: Some("/var/My images".into()),
             },
-            remap: false,
+            remap: Remap::Off,
+            hide_multicast: true,
             suspend_signal: Some(Signal(libc::SIGRTMIN() + 1)),
             resume_signal: None,
             signals_at_load: true,
             keep_context: true,
+            discard: true,
             check_room: false,
             idle: Some(Duration::from_secs(300)),
             keeper: true,
@@ -345,7 +385,7 @@ mod tests {
 
     #[test]
     fn the_manual_lists_every_variable_and_no_other() {
-        let rows = include_str!("../../../docs/settings.md").lines();
+        let rows = include_str!("../../../docs/reference/settings.md").lines();
         let listed = rows.filter_map(|row| row.strip_prefix("| `GPUCKPT_")?.split('`').next());
         let [mut listed, mut known] =
             [Vec::from_iter(listed), VARIABLES.iter().map(|(name, _)| *name).collect()];

@@ -4,7 +4,8 @@
 //! as `torch.distributed` has, must be saved.
 
 use crate::links::descriptors;
-use gpuckpt_control::{Failure, Target};
+use gpuckpt_control::Target;
+use gpuckpt_protocol::{ErrorKind, Failure};
 use std::{collections::BTreeSet, fs};
 
 const ESTABLISHED: &str = "01";
@@ -25,13 +26,13 @@ pub(crate) fn must_be_saved(root: Target, tree: &[Target]) -> Result<bool, Failu
         all.iter().partition(|&&(own, other)| all.contains(&(other, own)));
     match outer.first().filter(|_| !inner.is_empty()) {
         None => Ok(!inner.is_empty()),
-        Some((own, other)) => Err(Failure::with_code(
+        Some((own, other)) => Err(Failure::with_kind(
             format!(
                 "CRIU cannot save this server: its processes are connected to each other by TCP, \
                  and its port {own} is also connected to port {other} of something else \
                  (have that connection closed first)"
             ),
-            Failure::NOT_SUPPORTED,
+            ErrorKind::NotSupported,
         )),
     }
 }

@@ -1,14 +1,16 @@
 //! Runs CRIU, and passes its reasons on.
 
-use crate::{Folder, Manifest, cannot};
-use gpuckpt_control::{Failure, units};
+use crate::{Manifest, cannot, shared_files::SHM, watchdog};
+use gpuckpt_coordinator::locks::lock_folder;
+use gpuckpt_protocol::{ErrorKind, Failure, units};
 use serde::{Deserialize, Serialize};
 use std::{
     env,
     ffi::OsString,
-    fs,
+    fs::{self, File},
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    time::Duration,
 };
 
 const OLDEST: u32 = 4;
@@ -23,6 +25,10 @@ const NOISE: [&str; 5] = [
     "Unable to detach",
     "Pre-dumping",
 ];
+/// Long enough for another command's CRIU to save a large server.
+const LOCK_LIMIT: Duration = Duration::from_secs(120);
+/// How long CRIU may go without moving a byte.
+const STALL: Duration = Duration::from_secs(120);
 const MAX_REASONS: usize = 4;
 const OLD_LINK: &str = "an earlier run of CRIU has left link_remap.* files in that folder; remove \
                         them, unless another tool's checkpoint needs them";
@@ -30,6 +36,11 @@ const OLD_LINK: &str = "an earlier run of CRIU has left link_remap.* files in th
 /// A CRIU that is new enough.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Criu(PathBuf);
+
+/// Keeps dumps and restores apart, since CRIU's links in `/dev/shm` have the same names in each.
+pub(crate) fn take_lock() -> Result<Option<File>, Failure> {
+    lock_folder(Path::new(SHM), LOCK_LIMIT)
+}
 
 /// Fails unless a CRIU that is new enough is there, and finds the kernel and its rights sufficient.
 pub fn check_criu() -> Result<PathBuf, String> {
@@ -70,7 +81,7 @@ impl Criu {
     pub fn command(
         &self,
         action: &str,
-        folder: &Folder,
+        images: &Path,
         manifest: &Manifest,
         work: &Path,
     ) -> Command {
@@ -78,7 +89,7 @@ impl Criu {
         let option = |name: &str, path: &Path| [OsString::from(name), path.into()];
         command
             .args([action, "--log-file", LOG, "--ext-unix-sk", "--file-locks"])
-            .args(option("--images-dir", &folder.criu()))
+            .args(option("--images-dir", images))
             .args(option("--work-dir", work))
             // It finds no plugin there. The GPUs are our part.
             .args(option("--libdir", work))
@@ -97,9 +108,12 @@ impl Criu {
     }
 
     /// Runs a [`Self::command`]. A failure has the errors in its log, and those on any piped stderr.
-    pub fn run(&self, command: &mut Command, work: &Path) -> Result<(), Failure> {
-        let output = command.spawn().and_then(|child| child.wait_with_output());
-        let output = output.map_err(cannot("run", &self.0))?;
+    pub fn run(&self, command: &mut Command, images: &Path, work: &Path) -> Result<(), Failure> {
+        let output = command.spawn().and_then(|child| watchdog::wait(child, images, STALL));
+        let Some(output) = output.map_err(cannot("run", &self.0))? else {
+            let why = format!("CRIU was ended, since it had made no progress for {STALL:?}");
+            return Err(Failure::with_kind(why, ErrorKind::NotReady));
+        };
         if output.status.success() {
             return Ok(());
         }

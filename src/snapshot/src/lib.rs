@@ -7,9 +7,11 @@
 
 #![forbid(unsafe_code)]
 
+mod checksums;
 mod connections;
 mod criu;
 mod driver_sockets;
+mod forwarder;
 mod head_start;
 mod links;
 mod machine;
@@ -23,19 +25,22 @@ mod seal;
 mod shared_files;
 mod stdio;
 mod take;
-mod tender;
 mod terminal;
+mod trust;
+mod watchdog;
 
+pub use checksums::verify;
 pub use criu::check_criu;
+pub use forwarder::SignalForwarder;
 pub use machine::Machine;
 pub use manifest::{Folder, Manifest};
 pub use parent::{PARENT_COMMAND, be_parent};
 pub use restore::{Restore, Restored, check, restore};
 pub use seal::as_action_script;
 pub use take::{Take, take};
-pub use tender::Tender;
+pub use trust::{describe_writer, other_writer};
 
-use gpuckpt_control::{Failure, Request, Status};
+use gpuckpt_protocol::{Failure, Request, Status};
 use std::{fmt::Display, path::Path};
 
 /// Carries out a request on processes, as one.

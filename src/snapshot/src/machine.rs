@@ -1,6 +1,6 @@
 //! Whether a snapshot fits this machine, and which GPU stands for which.
 
-use gpuckpt_group::{Gpu, device_map};
+use gpuckpt_coordinator::{Gpu, device_map};
 use serde::{Deserialize, Serialize};
 
 /// A machine's driver and GPUs.
@@ -18,12 +18,12 @@ impl Machine {
         uuids.iter().all(|uuid| self.gpus.iter().any(|gpu| gpu.uuid == *uuid))
     }
 
-    /// The device map that takes the `used` GPUs of `old` to this machine, with the user's `wishes`.
+    /// The device map that takes the `used` GPUs of `old` to this machine, with the user's `requested_map`.
     pub(crate) fn map_from(
         &self,
         old: &Self,
         used: &[String],
-        wishes: &[[String; 2]],
+        requested_map: &[[String; 2]],
     ) -> Result<Vec<[String; 2]>, String> {
         if self.driver != old.driver {
             return Err(format!(
@@ -32,10 +32,18 @@ impl Machine {
                 old.driver, self.driver
             ));
         }
-        if self.has(used) {
-            return Ok(wishes.to_vec());
+        if self.gpus.len() < old.gpus.len() {
+            return Err(format!(
+                "the snapshot was taken with {} GPUs in sight, and this machine has {}; the driver needs a \
+                 place for each, used or not, so take the snapshot in a container that has only its own",
+                old.gpus.len(),
+                self.gpus.len()
+            ));
         }
-        let mut pairs = device_map::resolve(wishes, &old.gpus, &self.gpus)?;
+        if self.has(used) {
+            return Ok(requested_map.to_vec());
+        }
+        let mut pairs = device_map::resolve(requested_map, &old.gpus, &self.gpus)?;
         let mut rest =
             Vec::from_iter(old.gpus.iter().filter(|gpu| pairs.iter().all(|pair| pair.0 != *gpu)));
         rest.sort_by_key(|gpu| !used.contains(&gpu.uuid));
@@ -69,11 +77,21 @@ mod tests {
         Machine { driver: "1".into(), gpus: (0..).zip(letters.chars()).map(gpu).collect() }
     }
 
-    fn map(old: &str, used: &str, new: &str, wishes: &[[&str; 2]]) -> Result<String, String> {
-        let (used, wishes) =
-            (used.chars().map(String::from), wishes.iter().map(|pair| pair.map(String::from)));
-        let pairs =
-            machine(new).map_from(&machine(old), &Vec::from_iter(used), &Vec::from_iter(wishes))?;
+    fn map(
+        old: &str,
+        used: &str,
+        new: &str,
+        requested_map: &[[&str; 2]],
+    ) -> Result<String, String> {
+        let (used, requested_map) = (
+            used.chars().map(String::from),
+            requested_map.iter().map(|pair| pair.map(String::from)),
+        );
+        let pairs = machine(new).map_from(
+            &machine(old),
+            &Vec::from_iter(used),
+            &Vec::from_iter(requested_map),
+        )?;
         Ok(Vec::from_iter(pairs.iter().map(|pair| pair.concat())).join(" "))
     }
 
@@ -82,7 +100,6 @@ mod tests {
         assert_eq!(map("ab", "b", "ab", &[]).unwrap(), "");
         assert_eq!(map("ab", "b", "xy", &[]).unwrap(), "by ax");
         assert_eq!(map("ab", "b", "Xy", &[]).unwrap(), "by");
-        assert_eq!(map("ab", "b", "x", &[]).unwrap(), "bx");
         assert_eq!(map("ab", "a", "xyz", &[["0", "2"]]).unwrap(), "az by");
     }
 
@@ -93,12 +110,19 @@ mod tests {
                 .unwrap_err()
                 .contains("GPU 0 (large, a), and this machine has no")
         );
-        assert!(map("ab", "ab", "x", &[]).unwrap_err().contains("GPU 1 (large, b)"));
+        assert!(map("ab", "ab", "xY", &[]).unwrap_err().contains("GPU 1 (large, b)"));
+        for new in ["x", "b"] {
+            assert!(
+                map("ab", "b", new, &[])
+                    .unwrap_err()
+                    .contains("2 GPUs in sight, and this machine has 1")
+            );
+        }
         assert!(map("a", "a", "xY", &[["0", "1"]]).unwrap_err().contains("different types"));
-        for (wishes, cause) in
+        for (requested_map, cause) in
             [([["0", "1"], ["1", "1"]], "two GPUs on"), ([["0", "0"], ["0", "1"]], "two places")]
         {
-            assert!(map("ab", "ab", "xy", &wishes).unwrap_err().contains(cause));
+            assert!(map("ab", "ab", "xy", &requested_map).unwrap_err().contains(cause));
         }
     }
 }

@@ -2,15 +2,18 @@
 //! is no snapshot.
 
 use crate::{
-    Machine, cannot, driver_sockets::DriverSocket, shared_files::SharedFile, stdio::Outlet,
+    Machine, cannot, checksums::Entry, driver_sockets::DriverSocket, shared_files::SharedFile,
+    stdio::Outlet,
 };
-use gpuckpt_control::Failure;
+use gpuckpt_host::OpenFolder;
 use gpuckpt_image::Reader;
+use gpuckpt_protocol::Failure;
+use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use std::{
     fs::{self, File},
     io::{self, Read, Write},
-    os::unix::fs::{OpenOptionsExt, lchown},
+    os::unix::fs::{MetadataExt, OpenOptionsExt, fchown},
     path::{Path, PathBuf},
 };
 
@@ -50,6 +53,9 @@ pub struct Manifest {
     pub(crate) outlets: Vec<Outlet>,
     pub(crate) driver_sockets: Vec<DriverSocket>,
     pub(crate) shared_files: Vec<SharedFile>,
+    /// The other files of the snapshot. The first release listed none.
+    #[serde(default)]
+    pub(crate) files: Vec<Entry>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -66,27 +72,29 @@ pub struct Folder(pub PathBuf);
 impl Folder {
     /// The name of the manifest.
     pub const MANIFEST: &str = "snapshot.json";
+    /// That of the manifest before CRIU has ended.
+    pub(crate) const DRAFT: &str = "snapshot.json.partial";
+    pub(crate) const CRIU: &str = "criu";
+    pub(crate) const GPU: &str = "gpu";
+    pub(crate) const SHM: &str = "shm";
+    /// The folders inside.
+    pub(crate) const PARTS: [&str; 3] = [Self::CRIU, Self::GPU, Self::SHM];
 
     /// Where the GPU images are.
     pub fn gpu(&self) -> PathBuf {
-        self.0.join("gpu")
+        self.0.join(Self::GPU)
     }
 
     pub(crate) fn criu(&self) -> PathBuf {
-        self.0.join("criu")
+        self.0.join(Self::CRIU)
     }
 
     pub(crate) fn shm(&self) -> PathBuf {
-        self.0.join("shm")
+        self.0.join(Self::SHM)
     }
 
     pub(crate) fn manifest(&self) -> PathBuf {
         self.0.join(Self::MANIFEST)
-    }
-
-    /// The manifest before CRIU has ended.
-    pub(crate) fn draft(&self) -> PathBuf {
-        self.0.join("snapshot.json.partial")
     }
 
     /// Its manifest.
@@ -98,7 +106,10 @@ impl Folder {
                 Self::MANIFEST
             )));
         }
-        Manifest::read(&self.manifest()).map_err(cannot("read", self.manifest()))
+        // A named pipe would otherwise wait for a writer.
+        let flags = OFlags::NONBLOCK.bits().cast_signed();
+        let file = File::options().read(true).custom_flags(flags).open(self.manifest());
+        file.and_then(Manifest::read).map_err(cannot("read", self.manifest()))
     }
 
     /// The GPU images, each of which has a whole header and index.
@@ -107,20 +118,23 @@ impl Folder {
             |path: PathBuf| Reader::open(&path).map_err(cannot("use", &path)).map(|_| path.clone());
         manifest.images.iter().map(|name| check(self.gpu().join(name))).collect()
     }
-
-    /// Lets the processes read and write their images, also after root has copied the folder.
-    pub(crate) fn hand_images_to(&self, manifest: &Manifest) {
-        let files = manifest.images.iter().map(|name| self.gpu().join(name));
-        for path in files.chain([self.gpu()]) {
-            // On a read-only folder they may well have that right already.
-            let _ = lchown(path, Some(manifest.owner.0), Some(manifest.owner.1));
-        }
-    }
 }
 
 impl Manifest {
-    pub(crate) fn read(path: &Path) -> io::Result<Self> {
-        let text = io::read_to_string(File::open(path)?.take(MAX_BYTES))?;
+    /// Lets the processes read and write their images, also after root has copied the folder. Their user
+    /// can put anything in `gpu`, so a link or a file with a second name is left alone.
+    pub(crate) fn hand_over_images(&self, top: &OpenFolder) {
+        let Ok(gpu) = top.folder(Folder::GPU) else { return };
+        let images = self.images.iter().filter_map(|name| gpu.file(name).ok());
+        let images = images.filter(|image| image.metadata().is_ok_and(|it| it.nlink() == 1));
+        for file in images.chain(gpu.as_file()) {
+            // On a read-only folder they may well have that right already.
+            let _ = fchown(file, Some(self.owner.0), Some(self.owner.1));
+        }
+    }
+
+    pub(crate) fn read(file: File) -> io::Result<Self> {
+        let text = io::read_to_string(file.take(MAX_BYTES))?;
         let value: serde_json::Value = serde_json::from_str(&text)?;
         if let Some(version) = value["version"].as_u64().filter(|&found| found > VERSION.into()) {
             return Err(io::Error::other(format!(
@@ -129,6 +143,7 @@ impl Manifest {
         }
         let manifest: Self = serde_json::from_value(value)?;
         let names = manifest.shared_files.iter().flat_map(|file| &file.names);
+        let names = names.chain(manifest.files.iter().flat_map(|file| [&file.folder, &file.name]));
         let is_path = |name: &&String| Path::new(name).file_name() != Some(name.as_ref());
         let path = names.chain(&manifest.images).chain([&manifest.id]).find(is_path).cloned();
         match path {
@@ -137,9 +152,8 @@ impl Manifest {
         }
     }
 
-    pub(crate) fn write(&self, path: &Path) -> io::Result<()> {
-        let mut file =
-            File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+    pub(crate) fn write_draft(&self, top: &OpenFolder) -> io::Result<()> {
+        let mut file = top.create_file(Folder::DRAFT)?;
         file.write_all(&serde_json::to_vec_pretty(self)?)?;
         file.sync_all()
     }
@@ -152,7 +166,10 @@ mod tests {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/version-1.json");
         let stored: serde_json::Value =
             serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
-        let read = serde_json::to_value(super::Manifest::read(path.as_ref()).unwrap()).unwrap();
+        let read = serde_json::to_value(
+            super::Manifest::read(std::fs::File::open(path).unwrap()).unwrap(),
+        )
+        .unwrap();
         assert!(stored.as_object().unwrap().iter().all(|(field, value)| read[field] == *value));
     }
 }

@@ -1,7 +1,8 @@
 //! What CRIU is known to reject, with the remedy for each.
 
 use crate::links::links;
-use gpuckpt_control::{Failure, Target};
+use gpuckpt_control::Target;
+use gpuckpt_protocol::{ErrorKind, Failure};
 use std::fs;
 
 /// What a process has open or mapped.
@@ -49,9 +50,9 @@ pub(crate) fn check(tree: &[Target], to_be_freed: &[u32]) -> Result<(), Failure>
     }
     match found.is_empty() {
         true => Ok(()),
-        false => Err(Failure::with_code(
+        false => Err(Failure::with_kind(
             format!("CRIU cannot save this server: {}", found.join("; ")),
-            Failure::NOT_SUPPORTED,
+            ErrorKind::NotSupported,
         )),
     }
 }

@@ -5,10 +5,11 @@
 //! namespace, with a `/proc` and a `/dev/shm` of its own.
 
 use crate::{
-    Folder, Manifest, Tender, cannot, criu::Criu, driver_sockets::DriverSocket, shared_files,
-    stdio, terminal::Terminal,
+    Folder, Manifest, SignalForwarder, cannot, criu::Criu, driver_sockets::DriverSocket,
+    shared_files, stdio, terminal::Terminal,
 };
-use gpuckpt_control::{Failure, Target};
+use gpuckpt_control::Target;
+use gpuckpt_protocol::Failure;
 use nix::{
     mount::{MsFlags, mount},
     sched::{CloneFlags, unshare},
@@ -90,7 +91,7 @@ impl Orders {
     fn run_criu(&self, manifest: &Manifest) -> Result<(u32, Option<Terminal>), Failure> {
         let work = tempfile::tempdir().map_err(cannot("make a folder in", env::temp_dir()))?;
         let (mut command, pid_file) = (
-            self.criu.command("restore", &self.folder, manifest, work.path()),
+            self.criu.command("restore", &self.folder.criu(), manifest, work.path()),
             work.path().join("pid"),
         );
         let output =
@@ -110,7 +111,7 @@ impl Orders {
             Failure::refusal(format!("cannot make the driver's socket: {error}"))
         })?;
         command.args(sockets.iter().map(|(_, option)| option));
-        self.criu.run(command.stdout(output), work.path())?;
+        self.criu.run(command.stdout(output), &self.folder.criu(), work.path())?;
         let pid = fs::read_to_string(&pid_file).map_err(cannot("read", &pid_file))?;
         Ok((pid.trim().parse().map_err(cannot("read", &pid_file))?, terminal))
     }
@@ -160,13 +161,13 @@ pub fn be_parent() -> u8 {
     let orders = serde_json::from_str(&lines.next().unwrap_or_default())
         .map_err(cannot("read", "/dev/stdin"));
     let root = orders.and_then(|orders: Orders| orders.follow());
-    let root = root.map(|(root, terminal)| (Tender::new(Target(root)), terminal));
+    let root = root.map(|(root, terminal)| (SignalForwarder::new(Target(root)), terminal));
     let answer = serde_json::to_string(&root.as_ref().map(drop)).unwrap_or_default();
     let _ = (writeln!(io::stdout(), "{answer}"), env::set_current_dir("/"));
-    let Ok((tender, terminal)) = root else { return 1 };
+    let Ok((forwarder, terminal)) = root else { return 1 };
     let _relay = terminal.map(Terminal::relay);
     if lines.next().is_none() {
         end_tree();
     }
-    tender.tend()
+    forwarder.forward_until_exit()
 }

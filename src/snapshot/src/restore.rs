@@ -1,13 +1,15 @@
 //! `gpuckpt restore`.
 
 use crate::{
-    CarryOut, Folder, Machine, Manifest,
-    criu::Criu,
+    CarryOut, Folder, Machine, Manifest, checksums,
+    criu::{self, Criu},
     head_start, monitors,
     parent::{self, Orders},
-    read_ahead, shared_files,
+    read_ahead,
 };
-use gpuckpt_control::{Failure, Request, Resume, Status, Target, knock};
+use gpuckpt_control::{Target, knock};
+use gpuckpt_host::OpenFolder;
+use gpuckpt_protocol::{ErrorKind, Failure, Request, Resume, Status};
 use std::{
     fs::File,
     process::Child,
@@ -41,7 +43,7 @@ pub struct Restored {
     pub parent: Child,
     /// Whether it has a pid namespace of its own, since its old pids were taken.
     pub has_namespace: bool,
-    /// How long CRIU took.
+    /// How long CRIU took, with the check of its files.
     pub criu_seconds: f64,
     /// Its processes that use CUDA.
     pub members: Vec<Status>,
@@ -53,7 +55,9 @@ pub fn restore(job: &Restore) -> Result<Restored, Failure> {
     let device_map = map_gpus(&manifest, &job.machine, &job.device_map)?;
     let images = folder.images(&manifest)?;
     let criu = Criu::find()?;
-    folder.hand_images_to(&manifest);
+    if let Ok(top) = OpenFolder::open(&folder.0) {
+        manifest.hand_over_images(&top);
+    }
 
     let start = Instant::now();
     let has_started = AtomicBool::new(false);
@@ -63,7 +67,8 @@ pub fn restore(job: &Restore) -> Result<Restored, Failure> {
             read_ahead::until(&others, &has_started);
             uploads
         });
-        let started = start_tree(job, criu, &manifest);
+        let started =
+            checksums::verify(folder, &manifest).and_then(|_| start_tree(job, criu, &manifest));
         has_started.store(true, Relaxed);
         (started, ahead.join().expect("it does not panic"))
     });
@@ -100,23 +105,27 @@ pub fn restore(job: &Restore) -> Result<Restored, Failure> {
 }
 
 /// Fails if this machine cannot restore the snapshot, of which only the manifest need be there.
-pub fn check(folder: &Folder, machine: &Machine, wishes: &[[String; 2]]) -> Result<(), Failure> {
-    map_gpus(&folder.read()?, machine, wishes).and_then(|_| Criu::find()).map(drop)
+pub fn check(
+    folder: &Folder,
+    machine: &Machine,
+    requested_map: &[[String; 2]],
+) -> Result<(), Failure> {
+    map_gpus(&folder.read()?, machine, requested_map).and_then(|_| Criu::find()).map(drop)
 }
 
 fn map_gpus(
     manifest: &Manifest,
     machine: &Machine,
-    wishes: &[[String; 2]],
+    requested_map: &[[String; 2]],
 ) -> Result<Vec<[String; 2]>, Failure> {
-    let map = machine.map_from(&manifest.machine, &manifest.used_gpus, wishes);
-    map.map_err(|why| Failure::with_code(why, Failure::INVALID_VALUE))
+    let map = machine.map_from(&manifest.machine, &manifest.used_gpus, requested_map);
+    map.map_err(|why| Failure::with_kind(why, ErrorKind::InvalidValue))
 }
 
 /// Has CRIU restore the tree, and says whether that took a new pid namespace.
 fn start_tree(job: &Restore, criu: Criu, manifest: &Manifest) -> Result<(Child, bool), Failure> {
     // Two copies of one snapshot would want the same pids, shared files and spare socket names.
-    let _turn = shared_files::take_turn();
+    let _lock = criu::take_lock()?;
     let are_taken = manifest.ids.iter().any(|&id| Target(id).path("").exists());
     let mut orders = Orders { criu, folder: job.folder.clone(), has_namespace: are_taken };
     let parent = orders.carry_out(&job.output).or_else(|failure| {

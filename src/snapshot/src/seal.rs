@@ -1,14 +1,10 @@
 //! Finishes a snapshot while CRIU still holds the tree, so that a server ends only once its snapshot
 //! is whole and on the disk. CRIU runs the command itself for that, as its action script.
 
-use crate::{Folder, Manifest, shared_files};
+use crate::{Folder, Manifest, checksums, shared_files};
 use gpuckpt_control::Target;
-use std::{
-    env,
-    fs::{self, File},
-    io,
-    process::Command,
-};
+use gpuckpt_host::OpenFolder;
+use std::{env, io, path::Path, process::Command};
 
 /// Tells the script the tree's root. CRIU's own variable has the pid inside its namespace.
 const ROOT: &str = "CRTOOLS_GPUCKPT_ROOT";
@@ -25,24 +21,25 @@ pub(crate) fn arrange(dump: &mut Command, root: Target, folder: &Folder) -> io::
 pub fn as_action_script() -> Option<io::Result<()>> {
     let (root, folder) = (env::var(ROOT).ok()?.parse().ok()?, env::var_os(FOLDER)?);
     let is_due = env::var_os("CRTOOLS_SCRIPT_ACTION")? == "post-dump";
-    Some(if is_due { seal(Target(root), &Folder(folder.into())) } else { Ok(()) })
+    Some(if is_due { seal(Target(root), folder.as_ref()) } else { Ok(()) })
 }
 
-fn seal(root: Target, folder: &Folder) -> io::Result<()> {
-    let mut manifest = Manifest::read(&folder.draft())?;
+fn seal(root: Target, path: &Path) -> io::Result<()> {
+    let top = OpenFolder::open(path)?;
+    let mut manifest = Manifest::read(top.file(Folder::DRAFT)?)?;
     let tree = Vec::from_iter(Target::with_descendants(&[root].into()));
     if root.own_name()?.0 == Target(std::process::id()).own_name()?.0 {
         manifest.ids = tree.iter().flat_map(|process| process.threads()).map(|id| id.0).collect();
     }
     manifest.shared_files = shared_files::find(&tree);
-    shared_files::save(&manifest.shared_files, folder)?;
+    shared_files::save(&manifest.shared_files, &top.folder(Folder::SHM)?)?;
     // In a container that ends with the server, the command does not outlive the dump.
     shared_files::remove_links(&manifest.shared_files);
-    manifest.write(&folder.draft())?;
-    for entry in fs::read_dir(folder.criu())? {
-        File::open(entry?.path())?.sync_all()?;
-    }
-    [folder.criu(), folder.shm()].iter().try_for_each(|folder| File::open(folder)?.sync_all())?;
-    fs::rename(folder.draft(), folder.manifest())?;
-    folder.0.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())
+    manifest.files = checksums::list(&top, &manifest)?;
+    manifest.write_draft(&top)?;
+    let criu = top.folder(Folder::CRIU)?;
+    criu.names()?.iter().try_for_each(|name| criu.file(name)?.sync_all())?;
+    [criu, top.folder(Folder::SHM)?].iter().try_for_each(|part| part.as_file()?.sync_all())?;
+    top.rename(Folder::DRAFT, Folder::MANIFEST)?;
+    [&top, &top.folder("..")?].iter().try_for_each(|folder| folder.as_file()?.sync_all())
 }

@@ -5,12 +5,14 @@
 
 use crate::{Folder, links::links};
 use gpuckpt_control::Target;
+use gpuckpt_host::OpenFolder;
+use rustix::fs::{AtFlags, linkat};
 use serde::{Deserialize, Serialize};
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::{self, File, Permissions},
+    fs::{self, Permissions},
     io,
-    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
+    os::unix::fs::{MetadataExt, PermissionsExt, fchown},
     path::Path,
 };
 
@@ -25,26 +27,27 @@ pub(crate) struct SharedFile {
     owner: (u32, u32),
 }
 
-/// Waits for other dumps and restores, since CRIU's links have the same names in each.
-pub(crate) fn take_turn() -> Option<File> {
-    File::open(SHM).and_then(|folder| folder.lock().map(|()| folder)).ok()
-}
+/// A file's device and inode. A process may see another `/dev/shm`, whose inodes have the same numbers.
+type FileId = (u64, u64);
 
-/// The inodes in `/dev/shm` that a process has open or mapped.
-fn used_by(process: Target) -> impl Iterator<Item = u64> {
+/// The files in `/dev/shm` that a process has open or mapped.
+fn used_by(process: Target) -> impl Iterator<Item = FileId> {
     let all = links(process, "fd").chain(links(process, "map_files"));
     let shared = all.filter(|link| link.to.starts_with(SHM));
-    shared.filter_map(|link| fs::metadata(link.path).ok()).map(|file| file.ino())
+    shared.filter_map(|link| fs::metadata(link.path).ok()).map(|file| (file.dev(), file.ino()))
 }
 
 /// Those that the `tree` uses.
 pub(crate) fn find(tree: &[Target]) -> Vec<SharedFile> {
-    let used = BTreeSet::from_iter(tree.iter().copied().flat_map(used_by));
+    find_in(Path::new(SHM), &tree.iter().copied().flat_map(used_by).collect())
+}
+
+fn find_in(folder: &Path, used: &BTreeSet<FileId>) -> Vec<SharedFile> {
     let mut files = BTreeMap::new();
-    for entry in fs::read_dir(SHM).into_iter().flatten().flatten() {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         if let (Ok(file), Ok(name)) = (entry.metadata(), entry.file_name().into_string())
             && file.is_file()
-            && used.contains(&file.ino())
+            && used.contains(&(file.dev(), file.ino()))
         {
             let new = SharedFile {
                 names: Vec::new(),
@@ -58,10 +61,11 @@ pub(crate) fn find(tree: &[Target]) -> Vec<SharedFile> {
 }
 
 /// Copies them into the snapshot, while their tree is frozen.
-pub(crate) fn save(files: &[SharedFile], folder: &Folder) -> io::Result<()> {
+pub(crate) fn save(files: &[SharedFile], copies: &OpenFolder) -> io::Result<()> {
     for (place, file) in files.iter().enumerate() {
-        copy(&Path::new(SHM).join(&file.names[0]), &folder.shm().join(place.to_string()))?
-            .sync_all()?;
+        let mut copy = copies.create_file(place.to_string())?;
+        io::copy(&mut OpenFolder::open(SHM.as_ref())?.file(&file.names[0])?, &mut copy)?;
+        copy.sync_all()?;
     }
     Ok(())
 }
@@ -69,13 +73,18 @@ pub(crate) fn save(files: &[SharedFile], folder: &Folder) -> io::Result<()> {
 /// Puts them back, in the place of any with the same names.
 pub(crate) fn restore(files: &[SharedFile], folder: &Folder) -> io::Result<()> {
     for (place, file) in files.iter().enumerate() {
-        let paths = Vec::from_iter(file.names.iter().map(|name| Path::new(SHM).join(name)));
-        paths.iter().for_each(|path| _ = fs::remove_file(path));
-        let Some((first, links)) = paths.split_first() else { continue };
-        let copy = copy(&folder.shm().join(place.to_string()), first)?;
+        let Some((first, links)) = file.names.split_first() else { continue };
+        let (shm, copies) =
+            (OpenFolder::open(SHM.as_ref())?, OpenFolder::open_to_read(&folder.shm())?);
+        let mut copy = shm.create_file(first)?;
+        io::copy(&mut copies.file(place.to_string())?, &mut copy)?;
+        // Until the file is its user's, nobody else can put another in its place.
+        for link in links {
+            let _ = shm.remove(link);
+            linkat(&shm, first, &shm, link, AtFlags::empty())?;
+        }
         fchown(&copy, Some(file.owner.0), Some(file.owner.1))?;
         copy.set_permissions(Permissions::from_mode(file.mode & 0o777))?;
-        links.iter().try_for_each(|link| fs::hard_link(first, link))?;
     }
     Ok(())
 }
@@ -87,9 +96,17 @@ pub(crate) fn remove_links(files: &[SharedFile]) {
     links.for_each(|name| _ = fs::remove_file(Path::new(SHM).join(name)));
 }
 
-fn copy(from: &Path, to: &Path) -> io::Result<File> {
-    let mut copy = File::options().write(true).create_new(true).mode(0o600).open(to)?;
-    let no_link = rustix::fs::OFlags::NOFOLLOW.bits().cast_signed();
-    io::copy(&mut File::options().read(true).custom_flags(no_link).open(from)?, &mut copy)
-        .map(|_| copy)
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::fs::File;
+
+    #[test]
+    fn an_inode_of_another_file_system_names_no_file_here() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = File::create(folder.path().join("live")).unwrap().metadata().unwrap();
+        let found = |device| find_in(folder.path(), &[(device, file.ino())].into());
+        assert_eq!(found(file.dev())[0].names, ["live"]);
+        assert!(found(file.dev() + 1).is_empty());
+    }
 }

@@ -2,21 +2,17 @@
 
 use crate::{
     CarryOut, Folder, Machine, Manifest, cannot, connections,
-    criu::Criu,
+    criu::{self, Criu},
     driver_sockets,
     manifest::{Member, VERSION},
     monitors, obstacles, seal, shared_files, stdio,
 };
-use gpuckpt_control::{Client, Failure, Request, State, Status, Target};
+use gpuckpt_control::{Client, Target};
+use gpuckpt_host::OpenFolder;
+use gpuckpt_protocol::{Failure, Request, State, Status, Suspend};
 use nix::sys::signal::{SigSet, Signal};
 use rustix::rand::{GetRandomFlags, getrandom};
-use std::{
-    fs::{self, DirBuilder, Permissions},
-    io,
-    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
-    path::Path,
-    process::Stdio,
-};
+use std::{fs, io, os::unix::fs::MetadataExt, path::Path, process::Stdio};
 
 /// CRIU keeps a deleted file that is still open, up to this size.
 const GHOST_LIMIT: &str = "--ghost-limit=1G";
@@ -31,6 +27,8 @@ pub struct Take<'a> {
     pub folder: Folder,
     /// Whether the tree lives on, in the state that it had.
     pub leave_running: bool,
+    /// Whether the discardable memory is left out.
+    pub discard: bool,
     /// This machine.
     pub machine: Machine,
     /// How to suspend and resume.
@@ -46,21 +44,23 @@ pub fn take(job: &Take) -> Result<Manifest, Failure> {
     obstacles::check(&tree, &[&pids[..], &monitors].concat())?;
     connections::must_be_saved(job.root, &tree)?;
     let criu = Criu::find()?;
+    // A lock that is held for good is met here, while the server still runs.
+    criu::take_lock()?;
     let mut manifest = describe(job, &monitors).map_err(cannot("look at", job.root.path("")))?;
-    prepare(&job.folder, &manifest).map_err(cannot("use", &job.folder.0))?;
+    let place = prepare(&job.folder, &manifest).map_err(cannot("use", &job.folder.0))?;
 
     // An interrupt would leave the server suspended, so it is not heard from here on.
     let _ = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]).thread_block();
     let saved = leave_the_gpu(job, &pids, &monitors, &mut manifest)
         .and_then(|()| obstacles::check(&tree, &[]))
-        .and_then(|()| dump(job, &criu, &tree, &mut manifest));
+        .and_then(|()| dump(job, &place, &criu, &tree, &mut manifest));
     match saved {
         Ok(()) if job.leave_running => come_back(job, &monitors).map_err(|failure| Failure {
             message: format!("the snapshot is whole, but {}", failure.message),
             ..failure
         })?,
         Ok(()) => {}
-        Err(failure) => return Err(undo(job, &monitors, failure)),
+        Err(failure) => return Err(undo(job, &place.top, &monitors, failure)),
     }
     Ok(manifest)
 }
@@ -104,24 +104,27 @@ fn describe(job: &Take, monitors: &[u32]) -> io::Result<Manifest> {
         outlets: Vec::new(),
         driver_sockets: Vec::new(),
         shared_files: Vec::new(),
+        files: Vec::new(),
     })
 }
 
+/// The new snapshot's folder, and that of CRIU's images in it.
+struct Place {
+    top: OpenFolder,
+    criu: OpenFolder,
+}
+
 /// The server's user may pass through the folder, and owns only the GPU images.
-fn prepare(folder: &Folder, manifest: &Manifest) -> io::Result<()> {
-    if !folder.0.exists() {
-        fs::create_dir_all(&folder.0)?;
-        fs::set_permissions(&folder.0, Permissions::from_mode(0o711))?;
-    }
-    if fs::read_dir(&folder.0)?
-        .any(|entry| entry.is_ok_and(|entry| entry.file_name() != "lost+found"))
-    {
+fn prepare(folder: &Folder, manifest: &Manifest) -> io::Result<Place> {
+    let top = OpenFolder::create(&folder.0, 0o711)?;
+    if top.names()?.iter().any(|name| name != "lost+found") {
         return Err(io::Error::other("it is not empty; choose a new folder"));
     }
-    let parts = [folder.gpu(), folder.criu(), folder.shm()];
-    parts.iter().try_for_each(|part| DirBuilder::new().mode(0o700).create(part))?;
-    folder.hand_images_to(manifest);
-    Ok(())
+    let criu = top.create_folder(Folder::CRIU)?;
+    top.create_folder(Folder::GPU)?;
+    top.create_folder(Folder::SHM)?;
+    manifest.hand_over_images(&top);
+    Ok(Place { top, criu })
 }
 
 fn leave_the_gpu(
@@ -130,7 +133,9 @@ fn leave_the_gpu(
     monitors: &[u32],
     manifest: &mut Manifest,
 ) -> Result<(), Failure> {
-    for status in (job.carry_out)(&Request::suspend(false, Some(job.folder.gpu())), pids)? {
+    let suspend =
+        Suspend { to: Some(job.folder.gpu()), discard: job.discard, ..Suspend::default() };
+    for status in (job.carry_out)(&Request::Suspend(suspend), pids)? {
         let names =
             status.image_files.iter().filter_map(|file| Path::new(file).file_name()?.to_str());
         manifest.images.extend(names.map(String::from));
@@ -145,13 +150,20 @@ fn leave_the_gpu(
     pids.iter().try_for_each(|pid| step_aside(pid).map(drop))
 }
 
-fn dump(job: &Take, criu: &Criu, tree: &[Target], manifest: &mut Manifest) -> Result<(), Failure> {
+fn dump(
+    job: &Take,
+    place: &Place,
+    criu: &Criu,
+    tree: &[Target],
+    manifest: &mut Manifest,
+) -> Result<(), Failure> {
     let (folder, externals) = (&job.folder, stdio::find(job.root, tree, manifest));
     manifest.saves_tcp = connections::must_be_saved(job.root, tree)?;
     manifest.driver_sockets = driver_sockets::find(tree);
-    manifest.write(&folder.draft()).map_err(cannot("write", folder.draft()))?;
+    manifest.write_draft(&place.top).map_err(cannot("write to", &folder.0))?;
+    let images = place.criu.pinned_path();
     let work = tempfile::tempdir().map_err(cannot("make a folder in", std::env::temp_dir()))?;
-    let mut command = criu.command("dump", folder, manifest, work.path());
+    let mut command = criu.command("dump", &images, manifest, work.path());
     command
         .args(["--tree", &job.root.0.to_string(), "--link-remap", "--skip-in-flight", GHOST_LIMIT])
         .args(job.leave_running.then_some("--leave-running"))
@@ -159,8 +171,8 @@ fn dump(job: &Take, criu: &Criu, tree: &[Target], manifest: &mut Manifest) -> Re
         .stdout(Stdio::null())
         .stderr(Stdio::piped());
     seal::arrange(&mut command, job.root, folder).map_err(cannot("find", "/proc/self/exe"))?;
-    let _turn = shared_files::take_turn();
-    criu.run(&mut command, work.path())
+    let _lock = criu::take_lock()?;
+    criu.run(&mut command, &images, work.path())
         .inspect_err(|_| shared_files::remove_links(&shared_files::find(tree)))?;
     *manifest = folder.read()?;
     Ok(())
@@ -182,21 +194,33 @@ fn come_back(job: &Take, monitors: &[u32]) -> Result<(), Failure> {
 }
 
 /// Takes the server and the folder back, and says where that has left them.
-fn undo(job: &Take, monitors: &[u32], failure: Failure) -> Failure {
+fn undo(job: &Take, top: &OpenFolder, monitors: &[u32], failure: Failure) -> Failure {
     let (folder, back) = (&job.folder, come_back(job, monitors));
+    let has_ended = job.members.iter().any(|member| !Target(member.pid).is_alive());
+    // CRIU ends the server after the snapshot is sealed, and may fail even then.
+    if let Err(second) = &back
+        && top.stat(Folder::MANIFEST).is_ok()
+    {
+        let server =
+            if has_ended { "The server has ended".into() } else { format!("Then {second}") };
+        let message = format!("{}. {server}. The snapshot is whole", failure.cause());
+        return Failure { message, harmed: has_ended || second.harmed, cause_len: None, ..failure };
+    }
     let is_running = back.is_ok() && !job.members.iter().any(Status::awaits_a_resume);
-    [folder.draft(), folder.manifest()].iter().for_each(|file| _ = fs::remove_file(file));
-    let parts = [folder.criu(), folder.shm()].into_iter().chain(is_running.then(|| folder.gpu()));
-    parts.for_each(|part| _ = fs::remove_dir_all(part));
-    let _ = fs::remove_dir(folder.gpu());
+    for name in [Folder::DRAFT, Folder::MANIFEST].into_iter().chain(Folder::PARTS) {
+        if let Some(part) = top.folder(name).ok().filter(|_| is_running || name != Folder::GPU) {
+            part.names().into_iter().flatten().for_each(|file| _ = part.remove(file));
+        }
+        let _ = top.remove(name);
+    }
     let outcome = match &back {
         Ok(()) if is_running => "The server runs on".into(),
-        Ok(()) if folder.gpu().exists() => {
+        Ok(()) if top.stat(Folder::GPU).is_ok() => {
             format!("The server is suspended, and needs {:?} to resume", folder.gpu())
         }
         Ok(()) => "The server is suspended, and can be resumed".into(),
         Err(second) => format!("Then {second}"),
     };
-    let harmed = failure.harmed || back.is_err_and(|second| second.harmed);
+    let harmed = failure.harmed || has_ended || back.is_err_and(|second| second.harmed);
     Failure { message: format!("{}. {outcome}", failure.cause()), harmed, ..failure }
 }

@@ -38,7 +38,7 @@ const UNLOCK: u8 = 4;
 
 /// Fails a call before `cuInit`, and holds it while the process is locked.
 pub fn admit(name: &str) -> CuResult {
-    if ["cuCheckpoint", "cuGetErrorString", "cuGetProcAddress"]
+    if ["cuCheckpoint", "cuDriverGetVersion", "cuGetErrorString", "cuGetProcAddress"]
         .iter()
         .any(|start| name.starts_with(start))
     {
@@ -126,10 +126,12 @@ fn restore() -> CuResult {
     let is_intact = image.is_some_and(|image| image.iter().step_by(PAGE).all(|&byte| byte == 1));
     let mut world = world();
     let mapped = world.mappings.values().map(|mapping| &mapping.physical);
-    let imports =
-        mapped.chain(world.handles.values().map(|(physical, _)| physical)).any(|p| p.imported);
+    let all = Vec::from_iter(mapped.chain(world.handles.values().map(|(physical, _)| physical)));
+    let imports = all.iter().any(|physical| physical.imported);
+    // As measured on the real driver.
+    let has_host_handles = all.iter().any(|physical| physical.prop.location.device().is_none());
     let fits = (0..DEVICES).map(Device).all(|d| world.taken(d) <= CAPACITY);
-    ensure(is_intact, Code::UNKNOWN)?;
+    ensure(is_intact && !has_host_handles, Code::UNKNOWN)?;
     ensure(!imports, Code::INVALID_VALUE).and(ensure(fits, Code::OUT_OF_MEMORY))
 }
 

@@ -8,6 +8,14 @@ use crate::{
     world::{CAPACITY, CONTEXT_STACK, ContextState, DEVICES, check_device, current_handle, world},
 };
 use gpuckpt_cuda::{Code, Context, CuResult, Device, Uuid};
+use std::sync::LazyLock;
+
+/// Whether `SIMCUDA_MODE` makes this an older driver (`570`), or the GPUs shared (`mig`, `mps`).
+fn is_mode(mode: &str) -> bool {
+    static MODE: LazyLock<String> =
+        LazyLock::new(|| std::env::var("SIMCUDA_MODE").unwrap_or_default());
+    *MODE == mode
+}
 
 fn primary(device: Device) -> Result<Context, Code> {
     check_device(device).map(|()| Context(0x100 + device.0 as usize))
@@ -53,6 +61,15 @@ api! {
         Ok(())
     }
 
+    fn cuDriverGetVersion(version: Out<i32>) {
+        put(version, if is_mode("570") { 12080 } else { 13000 })
+    }
+
+    fn cuDeviceGetName(name: Host, len: i32, device: Device) {
+        check_device(device)?;
+        name.write_text(len, if is_mode("mig") { "Simulated GPU MIG 1g.4gb" } else { "Simulated GPU" })
+    }
+
     fn cuDeviceGetCount(count: Out<i32>) {
         put(count, DEVICES)
     }
@@ -72,7 +89,9 @@ api! {
             16 => 16,
             39 => 2048,
             75 => 9,
-            102 | 103 | 110 | 116 => 1,
+            102 | 103 | 110 | 116 | 128 | 132 => 1,
+            119 => 9,
+            133 => is_mode("mps").into(),
             _ => 0,
         })
     }

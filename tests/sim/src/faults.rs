@@ -11,6 +11,8 @@ struct Script {
     calls: u64,
     /// By the call's number.
     failures: BTreeMap<u64, u32>,
+    /// The number of the first call from which all fail, and their code.
+    failing_from: Option<(u64, u32)>,
     /// The number of the first call that waits.
     paused_from: Option<u64>,
 }
@@ -54,7 +56,8 @@ pub fn intercept(name: &str) -> CuResult {
     let failures = ["*", name].map(|name| {
         let script = scripts.entry(name.into()).or_default();
         script.calls += 1;
-        script.failures.remove(&script.calls)
+        let lasting = script.failing_from.filter(|&(first, _)| first <= script.calls);
+        script.failures.remove(&script.calls).or(lasting.map(|(_, code)| code))
     });
     let number = scripts[name].calls;
     UNPAUSED.wait_while(&mut scripts, |all| all[name].paused_from.is_some_and(|n| n <= number));
@@ -70,9 +73,24 @@ fn script<T>(name: Text, change: impl FnOnce(&mut Script) -> T) -> T {
 #[unsafe(no_mangle)]
 extern "C" fn simFail(name: Text, nth: u64, code: u32) {
     script(name, |script| match nth {
-        0 => script.failures.clear(),
+        0 => (script.failures, script.failing_from) = Default::default(),
         _ => drop(script.failures.insert(script.calls + nth, code)),
     });
+}
+
+/// Makes every call of a function return `code`, from the `nth` on, until `simFail` clears all.
+#[unsafe(no_mangle)]
+extern "C" fn simFailFrom(name: Text, nth: u64, code: u32) {
+    script(name, |script| script.failing_from = Some((script.calls + nth, code)));
+}
+
+/// The names of the functions that have been called, with spaces between. The text is never freed.
+#[unsafe(no_mangle)]
+extern "C" fn simCalled() -> *mut std::ffi::c_char {
+    let scripts = SCRIPTS.lock();
+    let called = scripts.iter().filter(|(name, script)| script.calls > 0 && *name != "*");
+    let names = Vec::from_iter(called.map(|(name, _)| name.as_str())).join(" ");
+    std::ffi::CString::new(names).unwrap().into_raw()
 }
 
 /// Makes calls of a function wait, from the `nth` on, counted from 1. 0 lets all go on.

@@ -129,6 +129,23 @@ api! {
         memset(Span { address, len: 4 * count }, word.to_le_bytes(), stream)
     }
 
+    fn cuStreamWriteValue32_v2(stream: Stream, address: Address, value: u32, _flags: u32) {
+        memset(Span { address, len: 4 }, value.to_le_bytes(), stream)
+    }
+
+    /// Whatever the flags, it waits for at least `value`.
+    fn cuStreamWaitValue32_v2(stream: Stream, address: Address, value: u32, _flags: u32) {
+        let mut locked = world();
+        let (_, device) = locked.current()?;
+        locked.submit(stream, Arc::new(move || loop {
+            let word = world().resolve(Span { address, len: 4 }, device, READ).ok_or(Code::ILLEGAL_ADDRESS)?;
+            if word.whole(|bytes| u32::from_le_bytes(bytes.as_chunks().0[0])) >= Some(value) {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }))
+    }
+
     fn cuModuleGetFunction(function: Out<usize>, _module: usize, name: Text) {
         let name = name.read();
         let mut names = KERNELS.iter().map(|kernel| kernel.0).chain(codec::KERNELS.map(|kernel| kernel.0));

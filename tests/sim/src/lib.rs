@@ -29,6 +29,7 @@ mod codec;
 mod context;
 mod copy;
 mod faults;
+mod host;
 mod kernel;
 mod lookup;
 mod memory;

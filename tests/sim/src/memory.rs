@@ -65,6 +65,7 @@ pub struct Mapping {
     pub owner: Owner,
     pub id: u64,
     pub sync_memops: bool,
+    pub is_managed: bool,
 }
 
 /// The bytes behind a range of addresses.
@@ -115,7 +116,7 @@ impl World {
     pub fn reserve(&mut self, len: usize, alignment: usize) -> Result<Address, Code> {
         ensure(len < 1 << 44, Code::OUT_OF_MEMORY)?;
         let mut address = FIRST_ADDRESS;
-        for (&start, &taken) in &self.reservations {
+        for (&start, &taken) in self.reservations.range(FIRST_ADDRESS..) {
             if address + len as u64 <= start {
                 break;
             }
@@ -126,7 +127,10 @@ impl World {
     }
 
     pub fn create(&mut self, size: usize, prop: AllocationProp) -> Result<Arc<Physical>, Code> {
-        ensure(size <= self.free(Device(prop.location.id)), Code::OUT_OF_MEMORY)?;
+        ensure(
+            prop.location.device().is_none_or(|device| size <= self.free(device)),
+            Code::OUT_OF_MEMORY,
+        )?;
         let mut bytes = MmapMut::map_anon(size).or(Err(Code::OUT_OF_MEMORY))?;
         bytes.fill(POISON);
         let physical = Arc::new(Physical {
@@ -143,8 +147,10 @@ impl World {
 
     pub fn map(&mut self, address: Address, owner: Owner, physical: Arc<Physical>, access: Rights) {
         let (len, id) = (physical.size, self.new_id() as u64);
-        self.mappings
-            .insert(address, Mapping { len, physical, access, owner, id, sync_memops: false });
+        self.mappings.insert(
+            address,
+            Mapping { len, physical, access, owner, id, sync_memops: false, is_managed: false },
+        );
     }
 
     /// Maps memory at addresses of the driver's choice.
@@ -184,6 +190,16 @@ impl World {
         self.allocate_for(Owner::Context(context), len, device, access)
     }
 
+    /// Labels an allocation, which stays ordinary device memory here.
+    pub fn mark_managed(&mut self, address: Address) -> Address {
+        self.mappings.entry(address).and_modify(|mapping| mapping.is_managed = true);
+        address
+    }
+
+    fn allocate_managed(&mut self, len: usize) -> Result<Address, Code> {
+        self.allocate(len).map(|address| self.mark_managed(address))
+    }
+
     pub fn owner_of(&self, address: Address) -> Result<Owner, Code> {
         self.mappings.get(&address).map(|mapping| mapping.owner).ok_or(Code::INVALID_VALUE)
     }
@@ -220,9 +236,19 @@ api! {
         put(address, world().allocate(width.next_multiple_of(ALIGNMENT).saturating_mul(height))?)
     }
 
-    /// It is ordinary device memory here.
     fn cuMemAllocManaged(address: Out<Address>, size: usize, _flags: u32) {
-        put(address, world().allocate(size)?)
+        put(address, world().allocate_managed(size)?)
+    }
+
+    /// Each lookup finds a new variable, which lives as long as the context.
+    fn cuLibraryGetManaged(address: Out<Address>, _size: usize, _library: usize, _name: usize) {
+        put(address, world().allocate_managed(8)?)
+    }
+
+    /// Likewise. The variable is managed if its name says so.
+    fn cuModuleGetGlobal_v2(address: Out<Address>, _size: usize, _module: usize, name: crate::Text) {
+        let mut world = world();
+        put(address, if name.read() == "managed" { world.allocate_managed(8) } else { world.allocate(8) }?)
     }
 
     fn cuMemFree_v2(address: Address) {

@@ -19,7 +19,8 @@ fn get(to: Host, attribute: u32, address: Address) -> CuResult {
     let value = match (attribute, mapping.owner) {
         (1, Owner::Context(context) | Owner::Import(context)) => context.0 as u64,
         (17, Owner::Pool(pool)) => pool.0 as u64,
-        (1 | 8 | 17, _) => 0,
+        (8, _) => mapping.is_managed.into(),
+        (1 | 17, _) => 0,
         (2, _) => 2,
         (3, _) => address,
         (6, _) => mapping.sync_memops.into(),

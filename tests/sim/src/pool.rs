@@ -16,11 +16,19 @@ pub struct PoolState {
     threshold: u64,
     pub used: u64,
     peak: u64,
+    is_managed: bool,
 }
 
 impl PoolState {
     fn on(device: Device) -> Self {
-        Self { device, access: crate::memory::only(device), threshold: 0, used: 0, peak: 0 }
+        Self {
+            device,
+            access: crate::memory::only(device),
+            threshold: 0,
+            used: 0,
+            peak: 0,
+            is_managed: false,
+        }
     }
 }
 
@@ -42,7 +50,7 @@ impl World {
 
     fn allocate_from(&mut self, pool: Pool, size: usize, stream: Stream) -> Result<Address, Code> {
         let captured = self.stream(stream)?.capture.is_some();
-        let &mut PoolState { device, access, .. } = self.pool(pool)?;
+        let &mut PoolState { device, access, is_managed, .. } = self.pool(pool)?;
         if size == 0 {
             return Ok(0);
         }
@@ -57,7 +65,7 @@ impl World {
             state.used += size as u64;
             state.peak = state.peak.max(state.used);
         }
-        Ok(address)
+        Ok(if is_managed { self.mark_managed(address) } else { address })
     }
 }
 
@@ -81,7 +89,7 @@ api! {
         let (device, mut world) = (Device(props.location.id), world());
         check_device(device)?;
         let handle = Pool(world.new_id());
-        world.pools.insert(handle, PoolState::on(device));
+        world.pools.insert(handle, PoolState { is_managed: props.kind == 2, ..PoolState::on(device) });
         put(pool, handle)
     }
 

@@ -1,7 +1,7 @@
 //! Memory that other processes or devices reach. Shared bytes move into a memfd.
 
 use crate::{
-    Out, cards, code, ensure,
+    Out, cards, code, ensure, host,
     memory::{Owner, Physical, WRITE, only},
     put,
     world::{DEVICES, World, world},
@@ -22,6 +22,8 @@ use std::{
 
 const PEER_ACCESS_ALREADY_ENABLED: Code = code(704);
 const PEER_ACCESS_NOT_ENABLED: Code = code(705);
+/// The name of the memfd of shared host memory.
+const ON_HOST: &str = "simcuda-host";
 const IPC_MAGIC: u64 = 0x51d;
 
 #[derive(Clone, Copy)]
@@ -34,9 +36,10 @@ fn map(file: &File) -> io::Result<MmapMut> {
 }
 
 impl Physical {
-    fn share(&self) -> &File {
+    pub fn share(&self) -> &File {
         self.file.get_or_init(|| {
-            let name = format!("simcuda-{}", cards::card_of(self.device()));
+            let card = |device| format!("simcuda-{}", cards::card_of(device));
+            let name = self.prop.location.device().map_or(ON_HOST.into(), card);
             let mut file = File::from(memfd_create(name, MemfdFlags::CLOEXEC).unwrap());
             self.inode.get_or_init(|| file.metadata().unwrap().ino());
             let mut bytes = self.bytes.lock();
@@ -57,8 +60,13 @@ impl World {
         let name = std::fs::read_link(path).unwrap_or_default().display().to_string();
         let is_its =
             |device: &Device| name.contains(&format!("simcuda-{}", cards::card_of(*device)));
+        let mut prop =
+            AllocationProp::on((0..DEVICES).map(Device).find(is_its).unwrap_or_default());
+        if name.contains(ON_HOST) {
+            prop.location = host::LOCATION;
+        }
         let physical = Arc::new(Physical {
-            prop: AllocationProp::on((0..DEVICES).map(Device).find(is_its).unwrap_or_default()),
+            prop,
             size: bytes.len(),
             bytes: Mutex::new(bytes),
             file: OnceLock::new(),

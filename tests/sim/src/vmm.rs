@@ -1,10 +1,10 @@
 //! Virtual memory management.
 
 use crate::{
-    Host, Out, ensure,
+    Host, Out, ensure, host,
     memory::{Owner, Physical},
     put,
-    world::{GRANULARITY, World, check_device, world},
+    world::{FIRST_ADDRESS, GRANULARITY, World, check_device, world},
 };
 use gpuckpt_cuda::{
     Access, Address, AllocationProp, Code, CuResult, Device, Location, MemHandle, Span,
@@ -48,8 +48,13 @@ api! {
         put(size, GRANULARITY)
     }
 
-    fn cuMemAddressReserve(address: Out<Address>, size: usize, _align: usize, _hint: Address, _flags: u64) {
+    fn cuMemAddressReserve(address: Out<Address>, size: usize, _align: usize, hint: Address, _flags: u64) {
         check_granular(size)?;
+        if (1..FIRST_ADDRESS).contains(&hint) {
+            host::reserve(Span { address: hint, len: size })?;
+            world().reservations.insert(hint, size);
+            return put(address, hint);
+        }
         put(address, world().reserve(size, GRANULARITY)?)
     }
 
@@ -58,6 +63,7 @@ api! {
         ensure(world.reservations.get(&address) == Some(&size), Code::INVALID_VALUE)?;
         ensure(world.mappings.range(address..address + size as u64).next().is_none(), Code::INVALID_VALUE)?;
         world.reservations.remove(&address);
+        host::free(Span { address, len: size });
         Ok(())
     }
 
@@ -95,6 +101,7 @@ api! {
         for start in world.whole_mappings(Span { address, len })? {
             world.mappings.remove(&start);
         }
+        host::unmap(Span { address, len });
         Ok(())
     }
 
@@ -102,6 +109,10 @@ api! {
         let mut world = world();
         for start in world.whole_mappings(Span { address, len })? {
             for access in list.slice::<Access>(count) {
+                if access.location.device().is_none() {
+                    host::map(start, &world.mappings[&start].physical)?;
+                    continue;
+                }
                 check_device(Device(access.location.id))?;
                 world.mappings.entry(start).and_modify(|m| m.access[access.location.id as usize] = access.flags);
             }

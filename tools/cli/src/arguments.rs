@@ -8,8 +8,9 @@ use clap::{
     builder::{OsStringValueParser, TypedValueParser},
 };
 use clap_complete::Shell;
-use gpuckpt_control::{Suspend, Target};
-use gpuckpt_group::{Choice, choose};
+use gpuckpt_control::Target;
+use gpuckpt_coordinator::{Choice, choose};
+use gpuckpt_protocol::Suspend;
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed with the process unharmed, 2 wrong usage, \
@@ -122,6 +123,9 @@ pub enum Command {
         /// Let the server run on
         #[arg(long)]
         leave_running: bool,
+        /// Leave out the memory that is marked as discardable, such as a KV cache
+        #[arg(long)]
+        discard: bool,
     },
     /// Start a server from a snapshot
     Restore(RestoreArguments),

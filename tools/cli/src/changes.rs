@@ -7,8 +7,8 @@ use crate::{
     processes::{choose, one_or_all},
     progress, render, trace,
 };
-use gpuckpt_control::{Failure, Request, Resume, Status};
-use gpuckpt_group::{Side, with_room};
+use gpuckpt_coordinator::{Side, Swapped, with_room};
+use gpuckpt_protocol::{Failure, Request, Resume, Status};
 use serde_json::json;
 use std::time::{Duration, Instant};
 
@@ -18,8 +18,9 @@ pub fn carry_out(
     pids: &[u32],
     wait: Option<Duration>,
 ) -> Result<Vec<Status>, Failure> {
-    let command = || gpuckpt_group::carry_out(request, pids, None, nvml::survey);
-    let after = progress::show(pids, || with_room(wait.unwrap_or_default(), command))?;
+    let command =
+        |request: &Request| gpuckpt_coordinator::carry_out(request, pids, None, nvml::survey);
+    let after = progress::show(pids, || with_room(request, wait.unwrap_or_default(), command))?;
     check_is_heeded(request, &after).map(|()| after)
 }
 
@@ -66,20 +67,22 @@ pub fn swap(arguments: SwapArguments) -> Result<Output, Failure> {
         Resume { timeout_ms: suspend.timeout_ms, trace: suspend.trace, ..Resume::default() };
     let out = Side { request: Request::Suspend(suspend), pids: &out };
     let back = Side { request: Request::Resume(resume), pids: &back };
-    let swap = || progress::show(&all, || gpuckpt_group::swap(&out, &back, nvml::survey));
-    let after = trace::around(leaving.tracing.trace.as_deref(), &all, swap)?;
+    let swap = || progress::show(&all, || gpuckpt_coordinator::swap(&out, &back, nvml::survey));
+    let Swapped { statuses: after, arrived_at } =
+        trace::around(leaving.tracing.trace.as_deref(), &all, swap)?;
     check_is_heeded(&out.request, &after[0])?;
     let seconds = start.elapsed().as_secs_f64();
+    let arrived_seconds = (arrived_at - start).as_secs_f64();
     let mut both = before.iter().flatten().zip(after.iter().flatten());
     let outcome = match both.all(|(before, after)| before.state == after.state) {
         true => "there was nothing to swap; the one that is to leave comes first".into(),
-        false => format!("swapped in {seconds:.3} s"),
+        false => format!("swapped in {seconds:.3} s; the arrival took {arrived_seconds:.3} s"),
     };
     let [left, arrived] = [0, 1].map(|side| describe(&before[side], &after[side]));
     let [out, back] = [0, 1].map(|side| one_or_all(&targets[side], &after[side]));
     Ok(Output {
         text: format!("{left}\n{arrived}\n{outcome}"),
-        json: json!({ "out": out, "in": back, "seconds": seconds }),
+        json: json!({ "out": out, "in": back, "seconds": seconds, "arrived_seconds": arrived_seconds }),
     })
 }
 

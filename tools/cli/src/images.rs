@@ -1,11 +1,11 @@
 //! `gpuckpt image`, which needs no GPU.
 
 use crate::Output;
-use gpuckpt_control::{
+use gpuckpt_image::{Contents, EXTENSION, Form, Reader, VERSION};
+use gpuckpt_protocol::{
     Failure,
     units::{Bytes, plain},
 };
-use gpuckpt_image::{Contents, EXTENSION, Form, Reader, VERSION};
 use gpuckpt_snapshot::Folder;
 use serde_json::json;
 use std::{
@@ -23,8 +23,19 @@ pub fn describe(path: &Path, verify: bool) -> Result<Output, Failure> {
         Ok(entry(file, &contents, verify))
     };
     let all = files(path)?.iter().map(one).collect::<Result<Vec<_>, Failure>>()?;
-    let text = Vec::from_iter(all.iter().map(|output| &*output.text)).join("\n\n");
+    let snapshot =
+        Some(Folder(path.into())).filter(|_| verify && path.join(Folder::MANIFEST).exists());
+    let others = snapshot.as_ref().map(verify_snapshot).transpose()?;
+    let text = Vec::from_iter(all.iter().map(|output| &*output.text).chain(others.as_deref()))
+        .join("\n\n");
     Ok(Output { text, json: all.into_iter().map(|output| output.json).collect() })
+}
+
+fn verify_snapshot(folder: &Folder) -> Result<String, Failure> {
+    Ok(match gpuckpt_snapshot::verify(folder, &folder.read()?)? {
+        0 => "CRIU's files are not checked, since an earlier release took this snapshot without checksums".into(),
+        count => format!("all {count} files of the snapshot are as they were written"),
+    })
 }
 
 /// The file itself, or the images in a folder or a snapshot.

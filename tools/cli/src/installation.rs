@@ -1,6 +1,6 @@
 //! Finds the files that come with the command.
 
-use gpuckpt_control::units;
+use gpuckpt_protocol::units;
 use std::{
     env,
     path::{Path, PathBuf},

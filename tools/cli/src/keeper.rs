@@ -5,11 +5,12 @@ use crate::{
     arguments::{KeeperArguments, KeeperCommand},
     images, render,
 };
-use gpuckpt_control::{
-    Failure, Target,
+use gpuckpt_control::Target;
+use gpuckpt_keeper::{Booking, KeeperEndpoint, Status};
+use gpuckpt_protocol::{
+    Failure,
     units::{self, Bytes, plain},
 };
-use gpuckpt_keeper::{Booking, Place, Status};
 use serde_json::json;
 use std::{
     env,
@@ -21,13 +22,13 @@ use std::{
 pub fn execute(KeeperArguments { budget, command }: KeeperArguments) -> Result<Output, Failure> {
     let status = match command {
         None => serve(budget),
-        Some(KeeperCommand::Status) => own_place().and_then(|place| place.status()),
+        Some(KeeperCommand::Status) => own_endpoint().and_then(|place| place.status()),
         Some(KeeperCommand::Stage { path }) => stage(&path, images::files(&path)?),
         Some(KeeperCommand::Unstage { path }) => {
             let files = images::files(&path).unwrap_or_default();
             let booked = files.first().and_then(|file| Booking::read(file).ok());
             booked
-                .map_or_else(own_place, |booking| Ok(booking.place))
+                .map_or_else(own_endpoint, |booking| Ok(booking.place))
                 .and_then(|it| it.unstage(&path))
         }
     };
@@ -36,11 +37,15 @@ pub fn execute(KeeperArguments { budget, command }: KeeperArguments) -> Result<O
 }
 
 /// That of the calling user's keeper.
-pub fn own_place() -> Result<Place, String> {
+pub fn own_endpoint() -> Result<KeeperEndpoint, String> {
+    runtime_folder().map(|folder| KeeperEndpoint::own(&folder))
+}
+
+pub fn runtime_folder() -> Result<PathBuf, String> {
     let value = env::var("GPUCKPT_RUNTIME_DIR").unwrap_or_default();
     match units::unquote(&value) {
-        "" => Ok(Place::own(gpuckpt_group::RUNTIME_FOLDER.as_ref())),
-        folder if folder.starts_with('/') => Ok(Place::own(folder.as_ref())),
+        "" => Ok(gpuckpt_coordinator::locks::RUNTIME_FOLDER.into()),
+        folder if folder.starts_with('/') => Ok(folder.into()),
         _ => Err(format!("GPUCKPT_RUNTIME_DIR={value:?} is not an absolute path")),
     }
 }
@@ -54,7 +59,7 @@ fn serve(budget: Option<u64>) -> Result<Status, String> {
         return Err(format!("cannot start again with GPUCKPT_DISABLE=1: {error}"));
     }
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).without_time().init();
-    match gpuckpt_keeper::serve(&own_place()?, budget)? {}
+    match gpuckpt_keeper::serve(&own_endpoint()?, budget)? {}
 }
 
 /// The keeper is the one that the images' processes will ask.
@@ -68,7 +73,7 @@ fn stage(path: &Path, files: Vec<PathBuf>) -> Result<Status, String> {
             Ok((file, booking.order.gpu))
         };
         let files = files.into_iter().map(&mut with_gpu).collect::<Result<_, String>>()?;
-        place.map_or_else(own_place, Ok)?.stage(files)
+        place.map_or_else(own_endpoint, Ok)?.stage(files)
     };
     staged().map_err(|why| format!("cannot stage {path:?}: {why}"))
 }

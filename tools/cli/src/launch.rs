@@ -1,7 +1,8 @@
 //! `gpuckpt run`: becomes the program, with the library preloaded.
 
 use crate::installation;
-use gpuckpt_control::{NO_DRIVER, units};
+use gpuckpt_control::NO_DRIVER;
+use gpuckpt_protocol::units;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
 use std::{
     env,

@@ -20,8 +20,9 @@ mod values;
 
 use arguments::{Arguments, Command, Image, milliseconds};
 use changes::change;
-use gpuckpt_control::{Client, Failure, Request, Resume, units};
-use gpuckpt_snapshot::Tender;
+use gpuckpt_control::Client;
+use gpuckpt_protocol::{Failure, Request, Resume, units};
+use gpuckpt_snapshot::SignalForwarder;
 use processes::{all_processes, choose, failure, list, one_or_all};
 use serde_json::{Value, json};
 use std::{io::Write, process::ExitCode};
@@ -42,7 +43,7 @@ impl From<String> for Output {
 enum Ending {
     Exit(u8),
     /// It stays with a child, and exits as that does.
-    Tend(Tender),
+    Forward(SignalForwarder),
 }
 
 fn main() -> ExitCode {
@@ -59,7 +60,7 @@ fn main() -> ExitCode {
             print(if json { &output.json } else { &output.text });
             match ending {
                 Ending::Exit(code) => code.into(),
-                Ending::Tend(tender) => tender.tend().into(),
+                Ending::Forward(forwarder) => forwarder.forward_until_exit().into(),
             }
         }
         Err(failure) => {
@@ -84,7 +85,14 @@ fn execute(command: Command, is_json: bool, ending: &mut Ending) -> Result<Outpu
         Command::Resume { targets, from, room, device_map, timeout, force, tracing } => {
             let device_map = device_map.into_iter().flat_map(|pairs| pairs.0).collect();
             let (timeout_ms, trace) = (milliseconds(timeout), tracing.trace.is_some());
-            let request = Request::Resume(Resume { timeout_ms, force, device_map, from, trace });
+            let request = Request::Resume(Resume {
+                timeout_ms,
+                force,
+                device_map,
+                from,
+                trace,
+                is_retry: false,
+            });
             change(&targets, &request, room.wait, &tracing)
         }
         Command::Swap(arguments) => changes::swap(arguments),
@@ -103,12 +111,14 @@ fn execute(command: Command, is_json: bool, ending: &mut Ending) -> Result<Outpu
             Ok(Output { text: render::inspection(&inspection, usage), json })
         }
         Command::List => list(),
-        Command::Snapshot { pid, to, leave_running } => snapshots::take(pid, to, leave_running),
+        Command::Snapshot { pid, to, leave_running, discard } => {
+            snapshots::take(pid, to, leave_running, discard)
+        }
         Command::Restore(arguments) => {
             let attach = arguments.attach;
             let (output, parent) = snapshots::restore(arguments)?;
             if attach {
-                *ending = Ending::Tend(Tender::new(parent));
+                *ending = Ending::Forward(SignalForwarder::new(parent));
             }
             Ok(output)
         }
@@ -116,7 +126,7 @@ fn execute(command: Command, is_json: bool, ending: &mut Ending) -> Result<Outpu
         Command::Image(Image::Info { path }) => images::describe(&path, false),
         Command::Image(Image::Verify { path }) => images::describe(&path, true),
         Command::Metrics => {
-            let keeper = keeper::own_place().and_then(|place| place.status()).ok();
+            let keeper = keeper::own_endpoint().and_then(|place| place.status()).ok();
             let text = metrics::render(&all_processes()?, keeper)
                 .map_err(|error| refusal(error.into()))?;
             Ok(text.trim_end().to_owned().into())

@@ -1,7 +1,7 @@
 //! Asks NVML for the room on the GPUs, and for a process's total, which has memory that no hook sees.
 
-use gpuckpt_control::{Failure, Inspection, State};
-use gpuckpt_group::Gpu;
+use gpuckpt_coordinator::Gpu;
+use gpuckpt_protocol::{Failure, Inspection, State};
 use gpuckpt_snapshot::Machine;
 use nvml_wrapper::{Device, Nvml, enums::device::UsedGpuMemory, error::NvmlError};
 
@@ -9,7 +9,7 @@ fn open() -> Result<Nvml, NvmlError> {
     Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init()
 }
 
-/// A [`gpuckpt_group::Survey`].
+/// A [`gpuckpt_coordinator::Survey`].
 pub fn survey(uuids: &[String]) -> Result<Vec<Gpu>, String> {
     let describe = |device: Result<Device, NvmlError>| {
         let device = device?;

@@ -1,13 +1,14 @@
 //! Finds the processes that a command is for, and `gpuckpt list`.
 
 use crate::{Output, arguments::Targets, launch, render};
-use gpuckpt_control::{Absence, Client, ClientError, Failure, NO_DRIVER, Status, Target};
-use gpuckpt_group::Choice;
+use gpuckpt_control::{Absence, Client, ClientError, NO_DRIVER, Target};
+use gpuckpt_coordinator::Choice;
+use gpuckpt_protocol::{Failure, Status};
 use serde_json::{Value, json};
 
 pub fn choose(targets: &Targets) -> Result<Vec<Status>, Failure> {
     let choice = if targets.tree { Choice::Trees } else { Choice::Listed };
-    gpuckpt_group::choose(&targets.pids, choice).map_err(|(pid, error)| failure(pid, error))
+    gpuckpt_coordinator::choose(&targets.pids, choice).map_err(|(pid, error)| failure(pid, error))
 }
 
 /// The form follows the command line, and not how many processes turn out to use CUDA.
@@ -46,8 +47,9 @@ pub fn list() -> Result<Output, Failure> {
 
 pub fn failure(pid: u32, error: ClientError) -> Failure {
     let lacks_cuda = matches!(error, ClientError::Absent(Absence::NoCuda | Absence::NotPreloaded));
-    let below =
-        lacks_cuda.then(|| gpuckpt_group::choose(&[pid], Choice::Trees).ok()?.pop()).flatten();
+    let below = lacks_cuda
+        .then(|| gpuckpt_coordinator::choose(&[pid], Choice::Trees).ok()?.pop())
+        .flatten();
     match (error, below) {
         (_, Some(Status { pid: below, .. })) => Failure::refusal(format!(
             "it does not use CUDA itself, but its descendant {below} does; name that, or add --tree"

@@ -1,6 +1,7 @@
 //! The progress bar, which shows only on a terminal.
 
-use gpuckpt_control::{Client, Status};
+use gpuckpt_control::Client;
+use gpuckpt_protocol::Status;
 use indicatif::{ProgressBar, ProgressStyle};
 use std::{
     sync::mpsc::{self, RecvTimeoutError},

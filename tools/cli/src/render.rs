@@ -1,7 +1,7 @@
 //! Results as text for people.
 
 use crate::nvml::Usage;
-use gpuckpt_control::{
+use gpuckpt_protocol::{
     Allocation, Inspection, KeeperUse, State, Status, Timing, Trigger,
     units::{Bytes, plain},
 };
@@ -12,7 +12,8 @@ pub fn change(before: &Status, after: &Status) -> String {
     let pid = after.pid;
     match (before.state, after.state, &after.last_suspend, &after.last_resume) {
         (State::Running, State::Suspended, Some(last), _) => {
-            format!("suspended {pid}: {}", moved(last))
+            let notes = after.notes.iter().map(|note| format!("\n  {}", plain(note)));
+            format!("suspended {pid}: {}{}", moved(last), String::from_iter(notes))
         }
         (State::Suspended, State::Running, _, Some(last)) => {
             format!("resumed {pid}: {}", moved(last))
@@ -44,6 +45,7 @@ pub fn status(status: &Status) -> String {
     {
         rows.extend(last.iter().flat_map(|last| [(label, phases(last)), ("", traffic(last))]));
     }
+    rows.extend(status.notes.iter().map(|note| ("note", plain(note))));
     rows.extend(status.last_error.as_deref().map(|error| ("last error", plain(error))));
     table(&rows)
 }

@@ -1,8 +1,9 @@
 //! `--trace`: the processes' timelines, in the JSON trace format that Perfetto opens.
 
-use gpuckpt_control::{Client, Failure, Stretch, Target, units::plain};
+use gpuckpt_control::{Client, Target};
+use gpuckpt_protocol::{Failure, Stretch, units::plain};
 use serde_json::{Value, json};
-use std::{collections::BTreeSet, fs::File, io::Write, path::Path};
+use std::{collections::BTreeSet, io::Write, path::Path};
 
 /// Runs a command on `pids`, and writes their timelines to `path` even if it fails.
 pub fn around<T>(
@@ -11,7 +12,7 @@ pub fn around<T>(
     command: impl FnOnce() -> Result<T, Failure>,
 ) -> Result<T, Failure> {
     let Some(path) = path else { return command() };
-    let mut file = File::create(path).map_err(|error| {
+    let mut file = gpuckpt_host::open_output(path, false, 0o666).map_err(|error| {
         Failure::refusal(format!("cannot write the trace to {path:?}: {error}"))
     })?;
     let result = command();

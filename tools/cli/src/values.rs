@@ -1,7 +1,7 @@
 //! Reads the command line's values as people type them.
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use gpuckpt_control::units;
+use gpuckpt_protocol::units;
 use gpuckpt_snapshot::Folder;
 use std::{
     ffi::OsString,

@@ -1,8 +1,8 @@
 //! The stock tool's command line.
 
 use clap::{ArgGroup, Parser, ValueEnum};
-use gpuckpt_control::units;
 use gpuckpt_cuda::Uuid;
+use gpuckpt_protocol::units;
 use std::fmt;
 
 /// CRIU's plugin looks for `--action` in the first 2 KiB of this.
@@ -20,6 +20,8 @@ Operations:
 \tTakes it from running to checkpointed, or back
 --get-restore-tid --pid <pid>
 \tPrints the id of the driver's thread that does the work
+--launch-job|-j <program> [<arguments>]
+\tIs passed on to NVIDIA's tool, which must be on the PATH too
 
 Options:
 --pid|-p <pid>

@@ -4,6 +4,7 @@
 //! threads CRIU holds: its memory has left during `lock`, and comes back by itself after `unlock`.
 
 mod arguments;
+mod launch_job;
 mod process;
 
 use arguments::{Action, Arguments, Operation};
@@ -12,17 +13,20 @@ use process::{Error, Process};
 use std::{io::Write, process::ExitCode};
 
 fn main() -> ExitCode {
-    let done = Arguments::read().and_then(|arguments| match arguments {
-        Some(arguments) => execute(&arguments),
-        None => Ok(Some(arguments::HELP.into())),
-    });
+    let done =
+        launch_job::pass_on_if_asked().and_then(|()| Arguments::read()).and_then(|arguments| {
+            match arguments {
+                Some(arguments) => execute(&arguments),
+                None => Ok(Some(arguments::HELP.into())),
+            }
+        });
     match done {
         Ok(output) => {
             output.inspect(|text| _ = writeln!(std::io::stdout(), "{text}"));
             ExitCode::SUCCESS
         }
         Err(line) => {
-            eprintln!("{}", gpuckpt_control::units::plain(&line));
+            eprintln!("{}", gpuckpt_protocol::units::plain(&line));
             ExitCode::FAILURE
         }
     }
@@ -37,7 +41,7 @@ fn execute(arguments: &Arguments) -> Result<Option<String>, String> {
     };
     let act = |action| process.act(action, arguments);
     match arguments.operation {
-        Operation::GetState => state().map(|state| Some(name(state).into())),
+        Operation::GetState => state().map(|state| Some(name(state))),
         Operation::GetRestoreTid => match process.restore_thread() {
             Some(thread) => Ok(Some(thread.to_string())),
             None => Err(format!("Could not find restore thread for process ID {pid}")),
@@ -60,11 +64,26 @@ fn execute(arguments: &Arguments) -> Result<Option<String>, String> {
     }
 }
 
-fn name(state: ProcessState) -> &'static str {
+fn name(state: ProcessState) -> String {
     match state {
         ProcessState::RUNNING => "running",
         ProcessState::LOCKED => "locked",
         ProcessState::CHECKPOINTED => "checkpointed",
-        _ => "failed",
+        ProcessState::FAILED => "failed",
+        ProcessState::CHECKPOINTING => "checkpointing",
+        ProcessState::RESTORING => "restoring",
+        ProcessState(number) => return format!("unknown state {number}"),
+    }
+    .into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_failed_state_is_called_failed() {
+        let names = [3, 4, 5, 6].map(|state| name(ProcessState(state)));
+        assert_eq!(names, ["failed", "checkpointing", "restoring", "unknown state 6"]);
     }
 }

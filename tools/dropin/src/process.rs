@@ -1,9 +1,10 @@
 //! One process, reached through gpuckpt where that answers, and otherwise through the driver.
 
 use crate::arguments::{Action, Arguments};
-use gpuckpt_control::{Client, ClientError, Failure, NO_DRIVER, Request, Status, Target};
+use gpuckpt_control::{Client, ClientError, NO_DRIVER, Target};
 use gpuckpt_cuda::{CallError, Code, Driver, ProcessState, Uuid};
-use std::{fmt, num::NonZeroU32, time::Duration};
+use gpuckpt_protocol::{Failure, Request, Status};
+use std::{fmt, time::Duration};
 
 /// The driver's words for a failure, and gpuckpt's if it has more to say.
 pub struct Error(String, Option<String>);
@@ -33,7 +34,7 @@ impl Process {
     pub fn state(&self) -> Result<ProcessState, Error> {
         let state =
             self.driver.process(self.target.0).state().map_err(|error| self.by_driver(error))?;
-        let ours = (state == ProcessState::RUNNING).then(|| self.status()).flatten();
+        let ours = if state == ProcessState::RUNNING { self.status()? } else { None };
         Ok(ours.map_or(state, |status| ProcessState(status.cuda_state)))
     }
 
@@ -45,7 +46,12 @@ impl Process {
             status.cuda_state != ProcessState::RUNNING.0
                 || process.state() == Ok(ProcessState::RUNNING)
         };
-        if !self.status().is_some_and(is_ours) {
+        let status = match self.status() {
+            // What the driver has locked, it can finish.
+            Err(_) if process.state().is_ok_and(|state| state != ProcessState::RUNNING) => None,
+            status => status?,
+        };
+        if !status.is_some_and(is_ours) {
             let done = match action {
                 Action::Lock => process.lock(timeout_ms.map(|ms| Duration::from_millis(ms.into()))),
                 Action::Checkpoint => process.checkpoint(),
@@ -63,15 +69,23 @@ impl Process {
             Action::Restore => Request::Restore { device_map: device_map.clone() },
             Action::Unlock => Request::Unlock,
         };
-        Client::new(self.target.0)
+        Client::across_namespaces(self.target.0)
             .command(&request)
             .map(drop)
             .map_err(|error| self.by_gpuckpt(error))
     }
 
-    /// `None` if gpuckpt is not in the process, or cannot answer.
-    fn status(&self) -> Option<Status> {
-        (!self.target.is_frozen()).then(|| Client::new(self.target.0).status().ok())?
+    /// `None` if gpuckpt is not in the process, or CRIU holds its threads. One that it serves and that
+    /// cannot be reached is an error, since the driver loses a process that holds imported memory.
+    fn status(&self) -> Result<Option<Status>, Error> {
+        if self.target.is_frozen() {
+            return Ok(None);
+        }
+        match Client::across_namespaces(self.target.0).status() {
+            Ok(status) => Ok(Some(status)),
+            Err(error) if self.target.is_served() => Err(self.by_gpuckpt(error)),
+            Err(_) => Ok(None),
+        }
     }
 
     fn by_driver(&self, error: CallError) -> Error {
@@ -79,8 +93,9 @@ impl Process {
     }
 
     fn by_gpuckpt(&self, error: ClientError) -> Error {
-        let Failure { message, cuda_error, .. } = error.into();
-        let code = cuda_error.and_then(NonZeroU32::new).map_or(Code::OPERATING_SYSTEM, Code);
+        let failure: Failure = error.into();
+        let code = failure.cuda_error().map_or(Code::OPERATING_SYSTEM, Code);
+        let message = failure.message;
         Error(self.driver.describe(code), Some(message))
     }
 }

@@ -24,6 +24,28 @@ class Options(ctypes.Structure):
     )
 
 
+class Suspension(ctypes.Structure):
+    _fields_ = (
+        ("flags", ctypes.c_uint32),
+        ("timeout_ms", ctypes.c_uint32),
+        ("message", ctypes.c_char * 504),
+    )
+
+
+BeforeSuspend = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(Suspension))
+AfterResume = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+class Callbacks(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("before_suspend", BeforeSuspend),
+        ("after_resume", AfterResume),
+        ("data", ctypes.c_void_p),
+        ("reserved", ctypes.c_uint64 * 4),
+    )
+
+
 @functools.cache
 def load() -> ctypes.CDLL:
     """Its calls release the GIL."""
@@ -39,6 +61,8 @@ def load() -> ctypes.CDLL:
 def call(name: str, *arguments: object) -> dict[str, Any]:
     """Call a function whose last parameter is the reply."""
     library, reply = load(), ctypes.c_char_p()
+    if not hasattr(library, f"gpuckpt_{name}"):
+        raise Error("this process has an older libgpuckpt.so; restart it with this release's")
     try:
         library[f"gpuckpt_{name}"](*arguments, ctypes.byref(reply))
         return read(reply.value or b"")

@@ -1,13 +1,13 @@
 //! A keeper is a second process with a live context, which uploads an image while the driver restores
-//! the image's process. This module has what the two exchange, and [`Station`] the keeper's work.
+//! the image's process. This module has what the two exchange, and [`KeeperGpu`] the keeper's work.
 //!
 //! The keeper makes new memory and fills it, and the process imports that. The process trusts none
 //! of it before the keeper has reported the end of its copies, so it can always go on without one.
 
-mod station;
+mod gpu;
 mod upload;
 
-pub use station::{PinnedImage, Station};
+pub use gpu::{KeeperGpu, PinnedImage};
 pub use upload::Upload;
 
 use crate::Traffic;
@@ -40,16 +40,16 @@ impl Shape {
 
 /// The memory that a keeper is to make and fill.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Order {
+pub struct UploadRequest {
     /// What to fill it from.
     pub image: ImageId,
     /// The UUID of the GPU.
     pub gpu: String,
-    /// In address order.
+    /// In the order in which they are to be made.
     pub blocks: Vec<Shape>,
 }
 
-impl Order {
+impl UploadRequest {
     /// The device memory that it takes.
     pub fn bytes(&self) -> u64 {
         self.blocks.iter().map(|block| block.len as u64).sum()
@@ -57,7 +57,7 @@ impl Order {
 }
 
 /// The next part of an order.
-pub struct Parcel {
+pub struct BlockBatch {
     /// One for each of the next blocks, which may not be filled yet.
     pub descriptors: Vec<OwnedFd>,
     /// How much of the order is filled.
@@ -71,7 +71,7 @@ pub trait Delivery: Send {
     /// The UUID of the GPU that the memory is on.
     fn gpu(&self) -> &str;
     /// Waits for the next parcel, and fails if the keeper does not get on.
-    fn next(&mut self) -> Result<Parcel, String>;
+    fn next(&mut self) -> Result<BlockBatch, String>;
     /// Ends it, and waits until the keeper holds none of the memory.
     fn end(self: Box<Self>);
 }
@@ -79,13 +79,18 @@ pub trait Delivery: Send {
 /// Reaches the keeper. An error's text says why it does not help.
 pub trait Keeper: Sync {
     /// Has it pin an image, for as long as the buffer lives.
-    fn hold(&self, order: &Order, image: &SharedBuffer, index: &Index) -> Result<(), String>;
+    fn hold(
+        &self,
+        order: &UploadRequest,
+        image: &SharedBuffer,
+        index: &Index,
+    ) -> Result<(), String>;
     /// Notes beside an image file what a resume will order, and what the driver's restore needs.
-    fn book(&self, order: &Order, file: &Path, restore_bytes: u64) -> Result<(), String>;
+    fn book(&self, order: &UploadRequest, file: &Path, restore_bytes: u64) -> Result<(), String>;
     /// A GPU's free memory, if it has a context there. NVML takes 20 ms to say the same.
     fn free_bytes(&self, gpu: &str) -> Result<Option<u64>, String>;
     /// Takes over an upload of these blocks that has begun ahead of the process, on whichever GPU.
-    fn claim(&self, order: &Order) -> Result<Box<dyn Delivery>, String>;
+    fn claim(&self, order: &UploadRequest) -> Result<Box<dyn Delivery>, String>;
     /// Starts an upload.
-    fn order(&self, order: &Order) -> Result<Box<dyn Delivery>, String>;
+    fn order(&self, order: &UploadRequest) -> Result<Box<dyn Delivery>, String>;
 }

@@ -1,18 +1,20 @@
 //! One order in the keeper: its blocks lie end to end in a range of the keeper's own addresses.
 
 use super::{
-    Order, PinnedImage, Station,
-    station::{CHUNK, STREAMS},
+    KeeperGpu, PinnedImage, UploadRequest,
+    gpu::{CHUNK, STREAMS},
 };
 use crate::{
     Cause, Traffic,
     block::{Block, View},
-    plan,
-    transfer::{Feed, Frontier, fill},
+    transfer::{
+        Feed, Frontier, fill,
+        plan::{self, Chunk},
+    },
 };
 use gpuckpt_cuda::{
-    Access, Address, AllocationProp, CallError, Direct, HANDLE_TYPE_DESCRIPTOR, Span, Stream,
-    insist,
+    Access, Address, AllocationProp, CallError, Direct, HANDLE_TYPE_DESCRIPTOR, Resource, Span,
+    Stream,
 };
 use gpuckpt_image::{Index, SharedBuffer, side_by_side};
 use parking_lot::Mutex;
@@ -25,9 +27,9 @@ use std::{
 
 /// Dropping it leaves the memory to whoever has imported it.
 pub struct Upload {
-    station: &'static Station,
+    keeper_gpu: &'static KeeperGpu,
     /// What it makes.
-    pub order: Order,
+    pub order: UploadRequest,
     addresses: Span,
     made: Mutex<Vec<Block>>,
     copied: AtomicU64,
@@ -36,12 +38,12 @@ pub struct Upload {
 
 impl Upload {
     /// Takes no memory yet.
-    pub fn new(station: &'static Station, order: Order) -> Result<Self, CallError> {
-        let driver = station.driver;
+    pub fn new(keeper_gpu: &'static KeeperGpu, order: UploadRequest) -> Result<Self, CallError> {
+        let driver = keeper_gpu.driver;
         let addresses =
-            driver.in_context(station.context, || driver.reserve(order.bytes() as usize))?;
+            driver.in_context(keeper_gpu.context, || driver.reserve(order.bytes() as usize))?;
         let (made, copied, is_cancelled) = Default::default();
-        Ok(Self { station, order, addresses, made, copied, is_cancelled })
+        Ok(Self { keeper_gpu, order, addresses, made, copied, is_cancelled })
     }
 
     /// How many of the blocks exist.
@@ -61,30 +63,32 @@ impl Upload {
 
     /// A descriptor for each of these blocks, which must exist.
     pub fn export(&self, places: Range<usize>) -> Result<Vec<OwnedFd>, CallError> {
-        let Station { driver, context, .. } = *self.station;
+        let KeeperGpu { driver, context, .. } = *self.keeper_gpu;
         let handles = Vec::from_iter(self.made.lock()[places].iter().map(Block::handle));
         driver.in_context(context, || handles.iter().map(|&handle| driver.export(handle)).collect())
     }
 
     /// Makes the blocks, and fills them from `image`, which `index` describes.
     pub fn run(&self, image: &PinnedImage, index: &Index) -> Result<Traffic, Cause> {
-        let (Station { driver, context, .. }, start) = (self.station, Instant::now());
+        let (KeeperGpu { driver, context, .. }, start) = (self.keeper_gpu, Instant::now());
         let ranges = self.order.blocks.iter().map(|shape| shape.span().range());
         let index = index.select(ranges.zip(self.places().map(|span| span.address)));
         if index.raw_bytes() != self.addresses.len || index.image_bytes() > image.bytes.len() {
             return Err(Cause::Keeper("the order does not fit the image".into()));
         }
-        let (chunks, frontier) = (plan::chunks(&index, CHUNK, |_| true), Frontier::default());
+        let (mut chunks, frontier) = (plan::chunks(&index, CHUNK, |_| true), Frontier::default());
+        // No chunk then waits behind one whose block is made later.
+        chunks.sort_by_cached_key(Chunk::end);
         let traffic = plan::traffic(&index, |_| true, STREAMS.min(chunks.len()));
         let make = || {
             frontier.follow(|made_up_to| self.make(made_up_to))?;
             let filled = fill(driver, &index);
-            insist(|| driver.cuStreamSynchronize(Stream::LEGACY)).and(filled)?;
+            driver.finish(Stream::LEGACY).and(filled)?;
             self.copied.fetch_add(traffic.filled, Relaxed);
             Ok(())
         };
         let copy = || {
-            let mut decoder = self.station.decoder.lock();
+            let mut decoder = self.keeper_gpu.decoder.lock();
             let (kernels, staging) = decoder.as_mut().ok_or(Cause::NoKernels)?;
             kernels.set_tile_size(index.tile_size);
             let feed =
@@ -118,7 +122,7 @@ impl Upload {
     }
 
     fn make(&self, made_up_to: &dyn Fn(Address)) -> Result<(), Cause> {
-        let Station { driver, device, .. } = *self.station;
+        let KeeperGpu { driver, device, .. } = *self.keeper_gpu;
         for (shape, span) in self.order.blocks.iter().zip(self.places()) {
             self.check_is_wanted()?;
             let prop = AllocationProp {
@@ -143,17 +147,17 @@ impl Upload {
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        let (Station { driver, context, .. }, addresses) = (self.station, self.addresses);
+        let KeeperGpu { driver, context, .. } = *self.keeper_gpu;
         let blocks = self.made.get_mut();
-        let mut release = || {
-            driver.in_context(*context, || {
-                blocks.iter_mut().try_for_each(|block| block.release(driver))
-            })
-        };
-        let released = release().or_else(|_| release());
-        let freed = insist(|| driver.cuMemAddressFree(addresses.address, addresses.len));
-        if let Err(error) = released.and(freed) {
-            tracing::warn!("some GPU memory stays taken until the keeper ends: {error}");
+        let mut abandon = || blocks.iter_mut().for_each(|block| block.abandon(driver));
+        let entered = driver.in_context(context, || {
+            abandon();
+            Ok::<_, CallError>(())
+        });
+        entered.unwrap_or_else(|_| abandon());
+        let _ = driver.give_back(Resource::Addresses(self.addresses));
+        if let Err(error) = driver.settle_leftovers(&[context]) {
+            tracing::warn!("some GPU memory stays taken until the next upload has ended: {error}");
         }
     }
 }

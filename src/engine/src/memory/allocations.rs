@@ -1,14 +1,18 @@
 //! `cuMemAlloc` and `cuMemFree`.
 
 use super::{
-    LeftToDriver, Memory, Reason, Shareable, inventory::Standing, ipc::Sharing, loans::Loans,
+    LeftToDriver, Memory, Reason, Remap, Shareable,
+    inventory::Standing,
+    loans::Loans,
+    sharing::Sharing,
+    slab::{Slab, SlabKey},
 };
 use crate::block::{Block, unmap_for_good, with_reservation};
 use gpuckpt_cuda::{
     Address, AllocationProp, Code, Context, CuResult, Device, DeviceAttribute,
     HANDLE_TYPE_DESCRIPTOR, Span, Stream,
 };
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub(super) const USAGE_HW_DECOMPRESS: u16 = 2;
 
@@ -24,6 +28,10 @@ pub(super) struct Allocation {
     pub id: u64,
     pub sync_memops: bool,
     pub sharing: Sharing,
+    /// Set if the application knows only the small allocations that are cut from it.
+    pub slab: Option<Slab>,
+    /// Whether it is one of those, on its way out. It then has its slab's id.
+    pub is_piece: bool,
 }
 
 impl Allocation {
@@ -32,7 +40,29 @@ impl Allocation {
     }
 
     pub fn standing(&self, loans: &Loans) -> Standing {
+        if self.is_left_as_small() {
+            return Standing::Stays(Reason::Small, None);
+        }
         Standing::of(self.id, self.sharing.pinned, self.sharing.borrowed(), loans)
+    }
+
+    /// Whether it is a slab that is mostly padding, and has never been shared or moved.
+    pub fn is_left_as_small(&self) -> bool {
+        let Sharing { pinned, has_handle, .. } = self.sharing;
+        let is_shared = pinned.is_some() || has_handle || self.sharing.is_import();
+        !is_shared
+            && self
+                .slab
+                .as_ref()
+                .is_some_and(|slab| !slab.has_moved && slab.used() <= self.span.len / 2)
+    }
+
+    /// What the application has allocated at `address`, as large as it has asked for.
+    pub fn range_at(&self, address: Address) -> Option<Span> {
+        match &self.slab {
+            Some(slab) => slab.piece_at(address).map(|(span, _)| span),
+            None => Some(Span { len: self.size, ..self.span }).filter(|span| address < span.end()),
+        }
     }
 }
 
@@ -40,6 +70,7 @@ impl Allocation {
 #[derive(Default)]
 pub(super) struct Allocations {
     pub ours: BTreeMap<Address, Allocation>,
+    pub slabs_with_room: BTreeSet<SlabKey>,
     /// With the context whose end frees it, if one does.
     pub drivers: BTreeMap<Address, (LeftToDriver, Option<Context>)>,
 }
@@ -78,33 +109,35 @@ impl Memory {
         by_driver: impl Fn() -> Result<Address, Code>,
     ) -> Result<Address, Code> {
         let Ok((context, device)) = self.driver.current() else { return by_driver() };
-        let reason = match self.mapped_size(size, device) {
+        let reason = match self.granularity(device) {
+            Ok(granularity) if size == 0 || (size < granularity && self.remap == Remap::Large) => {
+                Reason::Small
+            }
             Ok(_) if !self.contexts.is_followed(context, device) => Reason::UnknownContext,
-            Ok(len) => {
+            Ok(granularity) => {
                 self.check_call_is_allowed()?;
-                match self
-                    .with_spare_memory(|| self.allocate_remappable(size, len, context, device))
-                {
+                let serve = || match size.checked_next_multiple_of(granularity) {
+                    _ if size < granularity => {
+                        self.allocate_piece(size, granularity, context, device)
+                    }
+                    len => self.allocate_remappable(
+                        size,
+                        len.ok_or(Code::OUT_OF_MEMORY)?,
+                        context,
+                        device,
+                    ),
+                };
+                match self.with_spare_memory(serve) {
                     Ok(address) => return Ok(address),
+                    Err(Code::DEINITIALIZED) => return Err(Code::DEINITIALIZED),
                     Err(_) => Reason::NotRemappable,
                 }
             }
             Err(reason) => reason,
         };
-        let address = self.with_spare_memory(by_driver)?;
+        let address = self.allocate_by_driver(size, device, by_driver)?;
         self.note_drivers(address, LeftToDriver { size, device, reason }, Some(context));
         Ok(address)
-    }
-
-    /// Notes memory from `cuMemAllocManaged`.
-    pub fn allocated_managed(&self, address: Address, size: usize) {
-        if let Ok((context, device)) = self.driver.current() {
-            self.note_drivers(
-                address,
-                LeftToDriver { size, device, reason: Reason::Managed },
-                Some(context),
-            );
-        }
     }
 
     /// The pitch that `cuMemAllocPitch` gives rows of `width` bytes on the current device.
@@ -180,17 +213,24 @@ impl Memory {
     /// Releases an allocation that is out of the table and not in use.
     pub(super) fn discard(&self, allocation: Allocation) -> CuResult {
         self.forget(allocation.span);
+        if allocation.is_piece {
+            let empty_slab = self.allocations.write().give_back(&allocation);
+            return empty_slab.map_or(Ok(()), |slab| self.discard(slab));
+        }
         let kept = self.keep_for_borrowers(&allocation);
         Ok(unmap_for_good(self.driver, allocation.span).and(kept)?)
     }
 
     pub(super) fn allocation_blocks(&self) -> Vec<Block> {
-        let (peers, allocations) = (self.peers.read(), self.allocations.read());
+        let (peers, mut allocations) = (self.peers.read(), self.allocations.write());
         let movable = allocations
             .ours
-            .values()
+            .values_mut()
             .filter(|allocation| allocation.standing(&self.loans) == Standing::Moves);
-        let block = |a: &Allocation| {
+        let block = |a: &mut Allocation| {
+            if let Some(slab) = &mut a.slab {
+                slab.has_moved = true;
+            }
             let view = peers.view(a.span, a.context, a.device());
             Block::mapped_once(a.prop, view).named(a.id, a.sharing.has_handle)
         };
@@ -218,27 +258,35 @@ impl Memory {
     }
 
     fn free_drivers(&self, address: Address, free: impl FnOnce() -> CuResult) -> CuResult {
+        // The driver must not take a second free of a slab's first piece for one of the slab.
+        if self.allocations.read().containing(address).is_some_and(|ours| ours.slab.is_some()) {
+            return Err(Code::INVALID_VALUE);
+        }
         // Taken out first, since another thread may get the address as soon as it is free.
         let Some((left, owner)) = self.allocations.write().drivers.remove(&address) else {
             return free();
         };
         self.forget(Span { address, len: left.size });
+        self.freed_by_driver(left.size);
         free().inspect_err(|_| self.note_drivers(address, left, owner))
     }
 
     /// The size of the mapping for `size` bytes, or why there will be none.
     pub(super) fn mapped_size(&self, size: usize, device: Device) -> Result<usize, Reason> {
-        if !self.remap {
-            return Err(Reason::RemapOff);
-        }
-        let granularity = self.driver.granularity(&AllocationProp::on(device));
-        match granularity.map_err(|_| Reason::NotRemappable)? {
+        match self.granularity(device)? {
             granularity if size < granularity => Err(Reason::Small),
             granularity => size.checked_next_multiple_of(granularity).ok_or(Reason::NotRemappable),
         }
     }
 
-    fn allocate_remappable(
+    fn granularity(&self, device: Device) -> Result<usize, Reason> {
+        if self.remap == Remap::Off {
+            return Err(Reason::RemapOff);
+        }
+        self.driver.granularity(&AllocationProp::on(device)).map_err(|_| Reason::NotRemappable)
+    }
+
+    pub(super) fn allocate_remappable(
         &self,
         size: usize,
         len: usize,
@@ -256,11 +304,13 @@ impl Memory {
                 * u16::from(has(DeviceAttribute::MEM_DECOMPRESS_ALGORITHM_MASK)),
             ..AllocationProp::on(device)
         };
-        let peers = self.peers.read();
-        let span = with_reservation(self.driver, len, |span| {
-            Block::create(self.driver, prop, peers.view(span, context, device)).map(|()| span)
-        })?;
-        Ok(self.insert(span, size, prop, context, Sharing::default()))
+        self.taking_room(device, || {
+            let peers = self.peers.read();
+            let span = with_reservation(self.driver, len, |span| {
+                Block::create(self.driver, prop, peers.view(span, context, device)).map(|()| span)
+            })?;
+            Ok(self.insert(span, size, prop, context, Sharing::default()))
+        })
     }
 
     pub(super) fn insert(
@@ -279,6 +329,8 @@ impl Memory {
             id: self.new_id(),
             sync_memops: false,
             sharing,
+            slab: None,
+            is_piece: false,
         };
         self.forget(span);
         self.allocations.write().ours.insert(span.address, allocation);
@@ -286,11 +338,21 @@ impl Memory {
     }
 
     fn is_freeable(&self, address: Address) -> bool {
-        self.allocations.read().ours.get(&address).is_some_and(|found| !found.sharing.is_import())
+        self.allocations.read().containing(address).is_some_and(|found| {
+            !found.sharing.is_import()
+                && found.range_at(address).is_some_and(|it| it.address == address)
+        })
     }
 
     fn take(&self, address: Address) -> Result<Allocation, Code> {
-        self.allocations.write().ours.remove(&address).ok_or(Code::INVALID_VALUE)
+        let mut allocations = self.allocations.write();
+        let is_in_slab = allocations.containing(address).is_some_and(|found| found.slab.is_some());
+        let taken = if is_in_slab {
+            allocations.take_piece(address)
+        } else {
+            allocations.ours.remove(&address)
+        };
+        taken.ok_or(Code::INVALID_VALUE)
     }
 
     /// Synchronises the contexts that can reach an allocation.

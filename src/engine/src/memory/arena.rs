@@ -6,8 +6,8 @@
 use super::{Kind, Tracked};
 use crate::block::{Block, View};
 use gpuckpt_cuda::{
-    Access, Address, AllocationProp, CallError, Code, Context, Device, Driver, Event, Pool, Span,
-    Stream,
+    Access, Address, AllocationProp, CallError, Code, Context, Device, Driver, Event, Pool,
+    Resource, Span, Stream,
 };
 use rangemap::RangeMap;
 use std::{
@@ -55,6 +55,9 @@ pub(super) struct Arena {
 }
 
 impl Arena {
+    /// What an allocation returns if it needs new chunks, and may not map any.
+    pub const MUST_GROW: Code = Code::NOT_READY;
+
     pub fn new(driver: &'static Driver, pool: Pool, device: Device) -> Result<Self, CallError> {
         let access = driver.pool_access(pool)?;
         let span = driver.reserve(
@@ -96,6 +99,7 @@ impl Arena {
         allocation: Pooled,
         stream: Stream,
         any_stream: bool,
+        may_grow: bool,
     ) -> Result<Address, Code> {
         self.retire_fences(false);
         let len = (allocation.size as u64)
@@ -110,7 +114,7 @@ impl Arena {
             self.free.iter().filter(|(_, id)| usable(id.and_then(|id| self.fences.get(&id))));
         let range =
             first_fit(free.map(|(range, _)| range.clone()), len).ok_or(Code::OUT_OF_MEMORY)?;
-        self.map(&range)?;
+        self.map(&range, may_grow)?;
         // Waiting for the same stream costs nothing, and is right even if its handle was reused.
         for fence in
             self.free.overlapping(&range).filter_map(|(_, id)| self.fences.get(id.as_ref()?))
@@ -214,16 +218,19 @@ impl Arena {
     }
 
     /// Maps the chunks under `range` that are missing: all of them, or none.
-    fn map(&mut self, range: &Range<Address>) -> Result<(), CallError> {
+    fn map(&mut self, range: &Range<Address>, may_grow: bool) -> Result<(), Code> {
         let first = range.start - (range.start - self.span.address) % CHUNK;
         let chunks = (first..range.end).step_by(CHUNK as usize);
         let missing: Vec<_> = chunks.filter(|chunk| !self.chunks.contains(chunk)).collect();
+        if !may_grow && !missing.is_empty() {
+            return Err(Self::MUST_GROW);
+        }
         for (done, &chunk) in missing.iter().enumerate() {
             Block::create(self.driver, AllocationProp::on(self.device), self.view(chunk))
                 .inspect_err(|_| {
-                    missing[..done]
-                        .iter()
-                        .for_each(|&chunk| _ = self.driver.cuMemUnmap(chunk, CHUNK as usize));
+                    for &chunk in &missing[..done] {
+                        let _ = self.driver.give_back(Resource::Mapping(self.view(chunk).span));
+                    }
                 })?;
         }
         self.chunks.extend(missing);

@@ -1,6 +1,6 @@
 //! The application's contexts, and the captures that are open in them.
 
-use crate::sync_lock::{Section, SyncLock};
+use crate::memory::sync_lock::{Section, SyncLock};
 use gpuckpt_cuda::{CallError, Context, CuResult, Device, Driver, Stream};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;

@@ -7,7 +7,7 @@
 
 use super::{
     Inventory, Kind, Reason, Shareable, Tracked,
-    inventory::Standing,
+    inventory::{OnHost, Standing},
     loans::{Borrowed, Loans},
 };
 use crate::block::{Block, HandleCell, View};
@@ -79,8 +79,11 @@ impl Entry {
     }
 
     fn block(&self, views: Option<Vec<View>>) -> Option<Block> {
-        let cell = self.real.clone().filter(|_| self.prop.location.device().is_some())?;
-        Some(Block::behind(cell, self.prop, self.size, views.unwrap_or_default()))
+        Some(Block::behind(self.real.clone()?, self.prop, self.size, views.unwrap_or_default()))
+    }
+
+    fn is_on_host(&self) -> bool {
+        self.prop.location.device().is_none()
     }
 }
 
@@ -121,10 +124,9 @@ impl Handles {
         self.entries.insert(handle, entry);
     }
 
-    /// The driver's handle and the size, for device memory that this process has made.
+    /// The driver's handle and the size, for memory that this process has made.
     pub fn own(&self, handle: MemHandle) -> Option<(MemHandle, usize)> {
         let entry = self.entries.get(&handle).filter(|entry| entry.borrowed.is_none())?;
-        entry.prop.location.device()?;
         Some(((*entry.real.as_ref()?.lock())?, entry.size))
     }
 
@@ -183,15 +185,33 @@ impl Handles {
         views
     }
 
+    /// The device memory that moves.
     pub fn blocks(&self, loans: &Loans) -> Vec<Block> {
+        self.moving(loans, |entry| !entry.is_on_host())
+    }
+
+    /// The host memory that moves.
+    pub fn host_blocks(&self, loans: &Loans) -> Vec<Block> {
+        self.moving(loans, Entry::is_on_host)
+    }
+
+    fn moving(&self, loans: &Loans, is_wanted: impl Fn(&Entry) -> bool) -> Vec<Block> {
         let mut views = self.views();
-        let movable =
-            self.entries.iter().filter(|(h, e)| e.standing(**h, loans) == Standing::Moves);
+        let movable = (self.entries.iter())
+            .filter(|(h, e)| is_wanted(e) && e.standing(**h, loans) == Standing::Moves);
         let block = |(&handle, entry): (&MemHandle, &Entry)| {
             let is_shared = entry.exports > 0 || loans.is_lent(id_of(handle));
             Some(entry.block(views.remove(&handle))?.named(id_of(handle), is_shared))
         };
         movable.filter_map(block).collect()
+    }
+
+    /// The addresses at which the CPU may touch the memory.
+    pub fn host_ranges(&self) -> Vec<Span> {
+        let on_host = self.access.iter().filter(|(location, _)| location.device().is_none());
+        on_host
+            .flat_map(|(_, ranges)| ranges.iter().map(|(range, _)| range.clone().into()))
+            .collect()
     }
 
     /// With a block for each that can be unmapped and mapped again.
@@ -210,15 +230,21 @@ impl Handles {
         for (handle, entry) in &self.entries {
             let span = first.get(handle).copied().unwrap_or((0..0).into());
             // Host memory is no device memory, but its sharing stands in a checkpoint's way too.
-            let (device, size) = match entry.prop.location.device() {
-                Some(device) => (device, entry.size.max(span.len)),
-                None if entry.stays >= Some(Reason::Exported) => (Default::default(), 0),
-                None => continue,
+            let standing = entry.standing(*handle, loans);
+            if entry.is_on_host() {
+                inventory
+                    .on_host
+                    .push(OnHost { size: entry.size, moves: standing == Standing::Moves });
+            }
+            let (device, size) = match (entry.prop.location.device(), standing) {
+                (Some(device), _) => (device, entry.size.max(span.len)),
+                (None, Standing::Stays(reason, _)) if reason >= Reason::Exported => {
+                    Default::default()
+                }
+                (None, _) => continue,
             };
-            inventory.add(
-                Tracked { kind: Kind::Handle, span, size, mapped: size, device },
-                entry.standing(*handle, loans),
-            );
+            inventory
+                .add(Tracked { kind: Kind::Handle, span, size, mapped: size, device }, standing);
         }
     }
 }

@@ -1,9 +1,10 @@
 //! The calls of the application's own virtual memory management.
 
 use super::{
-    Memory, Reason,
+    Memory, Reason, Remap,
     handle_table::{Entry, Mapping, virtual_handle},
 };
+use crate::block::Block;
 use gpuckpt_cuda::{Access, Address, AllocationProp, Code, CuResult, MemHandle, Span};
 
 impl Memory {
@@ -14,9 +15,10 @@ impl Memory {
         prop: AllocationProp,
         create: impl Fn() -> Result<MemHandle, Code>,
     ) -> Result<MemHandle, Code> {
-        let real = self.with_spare_memory(create)?;
+        let create = || self.with_spare_memory(&create);
+        let real = prop.location.device().map_or_else(create, |it| self.taking_room(it, create))?;
         let entry = Entry::of(real, prop, size);
-        let (handle, entry) = if self.remap {
+        let (handle, entry) = if self.remap != Remap::Off {
             (virtual_handle(self.new_id()), entry)
         } else {
             (real, Entry { real: None, stays: Some(Reason::RemapOff), ..entry })
@@ -53,6 +55,13 @@ impl Memory {
         allocations.relabel(span.address, reason);
         if let Some(allocation) = allocations.containing_mut(span.address) {
             allocation.sharing.pinned = Some(reason);
+            let pieces =
+                allocation.slab.iter_mut().flat_map(|slab| slab.pieces.range_mut(..span.end()));
+            for (_, piece) in
+                pieces.filter(|(start, piece)| span.address < *start + piece.size as u64)
+            {
+                piece.pinned = Some(reason);
+            }
         }
     }
 
@@ -146,6 +155,16 @@ impl Memory {
             }
         }
         Ok(())
+    }
+
+    /// The host memory that moves. The application must be at rest.
+    pub(crate) fn host_blocks(&self) -> Vec<Block> {
+        self.handles.lock().host_blocks(&self.loans)
+    }
+
+    /// Where the CPU reaches memory from `cuMemCreate`.
+    pub(crate) fn host_ranges(&self) -> Vec<Span> {
+        self.handles.lock().host_ranges()
     }
 
     /// Fails for memory that the application did not map itself, as the driver would for its own.

@@ -104,6 +104,14 @@ pub struct LeftToDriver {
     pub reason: Reason,
 }
 
+/// Host memory from `cuMemCreate`. The driver's restore of a process that has any fails for good.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct OnHost {
+    pub size: usize,
+    /// Whether gpuckpt can take it out of the driver's way.
+    pub moves: bool,
+}
+
 /// What a suspend does with an allocation or a handle.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Standing {
@@ -136,6 +144,7 @@ pub struct Inventory {
     pub left: Vec<LeftToDriver>,
     /// A preloaded process that some of that is shared with.
     pub outsider: Option<u32>,
+    pub(crate) on_host: Vec<OnHost>,
 }
 
 impl Inventory {
@@ -165,6 +174,15 @@ impl Memory {
         let allocations = self.allocations.try_read_for(wait)?;
         for ours in allocations.ours.values() {
             let (span, size, device) = (ours.span, ours.size, ours.device());
+            if let Some(slab) = ours.slab.as_ref().filter(|_| ours.is_left_as_small()) {
+                let sizes = slab.pieces.values().map(|piece| piece.size);
+                inventory.left.extend(sizes.map(|size| LeftToDriver {
+                    size,
+                    device,
+                    reason: Reason::Small,
+                }));
+                continue;
+            }
             inventory.add(
                 Tracked { kind: Kind::Allocation, span, size, mapped: span.len, device },
                 ours.standing(&self.loans),
@@ -179,9 +197,10 @@ impl Memory {
         Some(inventory)
     }
 
-    /// Whether anything is imported or exported, which the driver's own checkpoint would break.
-    pub fn is_shared(&self, inventory: &Inventory) -> bool {
+    /// Whether the driver's own checkpoint would break: anything is imported, exported or on the host.
+    pub fn is_beyond_the_driver(&self, inventory: &Inventory) -> bool {
         self.has_imported_events()
+            || !inventory.on_host.is_empty()
             || self.has_foreign()
             || inventory.left.iter().any(|left| left.reason >= Reason::Exported)
     }

@@ -3,12 +3,16 @@
 //! A handle names the owner and the allocation. Whoever opens it asks the owner for a descriptor of
 //! the physical memory, so a handle stays good across the owner's cycles.
 
-use super::{LeftToDriver, Memory, Reason, Shareable, loans::Borrowed};
+use super::{
+    LeftToDriver, Memory, Reason, Shareable, allocations::Allocation, sharing::Sharing, slab::Piece,
+};
 use crate::block::with_reservation;
-use gpuckpt_cuda::{Address, AllocationProp, Code, CuResult};
+use gpuckpt_cuda::{Address, AllocationProp, Code, Context, CuResult, Span};
 use std::os::fd::AsFd;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"gpuckpt1");
+/// That of an allocation in a slab. An older library refuses it, where it would overlook the offset.
+const SLAB_MAGIC: u64 = u64::from_le_bytes(*b"gpuckpt2");
 
 /// `CUipcMemHandle`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,31 +20,60 @@ const MAGIC: u64 = u64::from_le_bytes(*b"gpuckpt1");
 pub struct IpcHandle([u64; 8]);
 
 impl IpcHandle {
+    /// The handle of the application's allocation `range`, which lies in `ours`.
+    fn of(ours: &Allocation, range: Span) -> Self {
+        let (pid, start) = (std::process::id().into(), ours.span.address);
+        Self(match ours.slab {
+            Some(_) => {
+                [SLAB_MAGIC, pid, start, ours.id, range.address - start, range.len as u64, 0, 0]
+            }
+            None => [MAGIC, pid, start, ours.id, 0, 0, 0, 0],
+        })
+    }
+
     fn shareable(self) -> Option<Shareable> {
         let [magic, pid, address, id, ..] = self.0;
-        (magic == MAGIC).then_some(Shareable { pid: pid as u32, address, id })
+        [MAGIC, SLAB_MAGIC].contains(&magic).then_some(Shareable { pid: pid as u32, address, id })
+    }
+
+    /// Where the allocation lies in its slab, if it does.
+    fn in_slab(self) -> Option<Span> {
+        let [magic, _, _, _, offset, size, ..] = self.0;
+        (magic == SLAB_MAGIC).then_some(Span { address: offset, len: size as usize })
     }
 }
 
-/// What else holds one of our allocations, beside those that have borrowed it.
-#[derive(Default)]
-pub(super) struct Sharing {
-    /// Set once something holds the physical memory that will not tell when it lets go.
-    pub pinned: Option<Reason>,
-    /// Whether the application has taken its IPC handle.
-    pub has_handle: bool,
-    /// For another process's memory: the loan, and how often it was opened.
-    import: Option<(Borrowed, usize)>,
-}
-
-impl Sharing {
-    pub fn is_import(&self) -> bool {
-        self.import.is_some()
+impl Allocation {
+    /// Counts one more open of another process's memory, and returns the address that `handle` names.
+    fn open(&mut self, handle: IpcHandle, id: u64) -> Option<Address> {
+        let (_, opens) = self.sharing.import.as_mut()?;
+        *opens += 1;
+        let Some(Span { address: offset, len: size }) = handle.in_slab() else {
+            return Some(self.span.address);
+        };
+        let address = self.span.address + offset;
+        let piece = self.slab.get_or_insert_default().pieces.entry(address);
+        let piece = piece.or_insert(Piece::new(size, id));
+        (piece.size, piece.opens) = (size, piece.opens + 1);
+        Some(address)
     }
 
-    /// For another process's memory, its name.
-    pub fn borrowed(&self) -> Option<Shareable> {
-        self.import.as_ref().map(|(borrowed, _)| borrowed.what)
+    /// Undoes one [`Self::open`], and returns how many are left.
+    fn close(&mut self, address: Address) -> Option<usize> {
+        let (_, opens) = self.sharing.import.as_mut()?;
+        match &mut self.slab {
+            Some(slab) => {
+                let piece = slab.pieces.get_mut(&address)?;
+                piece.opens -= 1;
+                if piece.opens == 0 {
+                    slab.pieces.remove(&address);
+                }
+            }
+            None if address != self.span.address => return None,
+            None => {}
+        }
+        *opens -= 1;
+        Some(*opens)
     }
 }
 
@@ -52,19 +85,9 @@ impl Memory {
         by_driver: impl FnOnce() -> Result<IpcHandle, Code>,
     ) -> Result<IpcHandle, Code> {
         if let Some(ours) = self.allocations.write().containing_mut(address) {
-            ours.sharing.has_handle = true;
-            let valid = !ours.sharing.is_import() && address - ours.span.address < ours.size as u64;
-            let handle = IpcHandle([
-                MAGIC,
-                std::process::id().into(),
-                ours.span.address,
-                ours.id,
-                0,
-                0,
-                0,
-                0,
-            ]);
-            return valid.then_some(handle).ok_or(Code::INVALID_VALUE);
+            let range = ours.range_at(address).filter(|_| !ours.sharing.is_import());
+            ours.sharing.has_handle |= range.is_some();
+            return range.map(|range| IpcHandle::of(ours, range)).ok_or(Code::INVALID_VALUE);
         }
         by_driver().inspect(|_| self.allocations.write().relabel(address, Reason::Exported))
     }
@@ -83,32 +106,37 @@ impl Memory {
         if shareable.pid == std::process::id() {
             return Err(Code::INVALID_CONTEXT);
         }
-        for ours in
-            self.allocations.write().ours.values_mut().filter(|ours| ours.context == context)
-        {
-            if let Some((_, opens)) =
-                ours.sharing.import.as_mut().filter(|(open, _)| open.what == shareable)
-            {
-                *opens += 1;
-                return Ok(ours.span.address);
-            }
+        if let Some(address) = self.open_imported(handle, context) {
+            return Ok(address);
         }
         let (export, borrowed) = self.loans.borrow(shareable)?;
+        if handle.in_slab().is_some_and(|piece| piece.end() > export.mapped as u64) {
+            return Err(Code::INVALID_VALUE);
+        }
         let physical = self.driver.import(export.descriptor.as_fd())?;
         let peers = self.peers.read();
         let mapped = with_reservation(self.driver, export.mapped, |span| {
             peers.view(span, context, device).map(self.driver, physical).map(|()| span)
         });
         let _ = self.driver.cuMemRelease(physical);
-        let span = mapped?;
-        let sharing = Sharing { import: Some((borrowed, 1)), ..Sharing::default() };
-        Ok(self.insert(span, export.size, AllocationProp::on(device), context, sharing))
+        let sharing = Sharing { import: Some((borrowed, 0)), ..Sharing::default() };
+        let start = self.insert(mapped?, export.size, AllocationProp::on(device), context, sharing);
+        let mut allocations = self.allocations.write();
+        let ours = allocations.ours.get_mut(&start);
+        ours.and_then(|ours| ours.open(handle, self.new_id())).ok_or(Code::INVALID_VALUE)
+    }
+
+    /// Opens a handle whose memory `context` has mapped already.
+    fn open_imported(&self, handle: IpcHandle, context: Context) -> Option<Address> {
+        let mut allocations = self.allocations.write();
+        let mut here = allocations.ours.values_mut().filter(|ours| ours.context == context);
+        here.find(|ours| ours.sharing.borrowed() == handle.shareable())?.open(handle, self.new_id())
     }
 
     /// `cuIpcCloseMemHandle`.
     pub fn close_ipc(&self, address: Address, by_driver: impl FnOnce() -> CuResult) -> CuResult {
         let mut allocations = self.allocations.write();
-        let Some(ours) = allocations.ours.get_mut(&address) else {
+        let Some(ours) = allocations.containing_mut(address) else {
             drop(allocations);
             by_driver()?;
             // The driver counts the opens.
@@ -117,9 +145,8 @@ impl Memory {
             }
             return Ok(());
         };
-        let (_, opens) = ours.sharing.import.as_mut().ok_or(Code::INVALID_VALUE)?;
-        *opens -= 1;
-        let closed = (*opens == 0).then(|| allocations.ours.remove(&address)).flatten();
+        let (opens, start) = (ours.close(address).ok_or(Code::INVALID_VALUE)?, ours.span.address);
+        let closed = (opens == 0).then(|| allocations.ours.remove(&start)).flatten();
         drop(allocations);
         closed.map_or(Ok(()), |allocation| self.retire(allocation))
     }

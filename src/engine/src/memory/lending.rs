@@ -6,7 +6,7 @@ use super::{
     handle_table::{Entry, virtual_handle},
 };
 use crate::{Obstacle, block::Block};
-use gpuckpt_cuda::{AllocationProp, CallError, Code, MemHandle, insist};
+use gpuckpt_cuda::{AllocationProp, CallError, Code, MemHandle, Resource};
 use std::{collections::BTreeSet, os::fd::AsFd};
 
 impl Memory {
@@ -83,7 +83,7 @@ impl Memory {
             let descriptor = driver.in_context(ours.context, || {
                 let handle = driver.retain(what.address)?;
                 let descriptor = driver.export(handle);
-                insist(|| driver.cuMemRelease(handle)).and(descriptor)
+                driver.give_back(Resource::Handle(handle)).and(descriptor)
             })?;
             return Ok(Export { descriptor, size: ours.size, mapped: ours.span.len });
         }
@@ -113,6 +113,11 @@ impl Memory {
         all.into_iter()
             .map(|(what, block)| Ok((what, block.ok_or(Obstacle::PinnedImport)?)))
             .collect()
+    }
+
+    /// Whether it has lent memory, or has borrowed any from its party.
+    pub(crate) fn has_loans(&self) -> bool {
+        self.loans.has_borrowers() || !self.borrowed_blocks().is_ok_and(|all| all.is_empty())
     }
 
     /// The handles that move, and of which the application may have descriptors.

@@ -150,6 +150,10 @@ impl Loans {
         neighbours.borrow(what).map(|export| (export, Borrowed { what, neighbours }))
     }
 
+    pub(super) fn has_borrowers(&self) -> bool {
+        !self.table.lock().lent.is_empty()
+    }
+
     pub(super) fn is_lent(&self, id: u64) -> bool {
         self.find_borrower(id, |_, _| true).is_some()
     }

@@ -1,7 +1,7 @@
 //! Ranges whose contents the application can do without. A suspend that is asked to discards them.
 
 use super::{Memory, Reason};
-use gpuckpt_cuda::{Access, Address, CallError, Device, Span, Stream, across_mappings, insist};
+use gpuckpt_cuda::{Access, Address, CallError, Device, Span, Stream, across_mappings};
 use parking_lot::RwLock;
 use rangemap::RangeSet;
 use std::collections::BTreeMap;
@@ -66,7 +66,7 @@ impl Memory {
                     driver.cuMemsetD8Async(span.address, 0, span.len, Stream::LEGACY)
                 };
                 let queued = across_mappings(0, &spans, zero);
-                insist(|| driver.cuStreamSynchronize(Stream::LEGACY)).and(queued)
+                driver.finish(Stream::LEGACY).and(queued)
             })?;
             zeroed.extend(spans.into_iter().map(Span::range));
         }
@@ -77,7 +77,7 @@ impl Memory {
     fn allocation_around(&self, span: Span) -> Option<Device> {
         let allocations = self.allocations.read();
         if let Some(ours) = allocations.containing(span.address) {
-            let is_inside = span.end() <= ours.span.address + ours.size as u64;
+            let is_inside = span.end() <= ours.range_at(span.address)?.end();
             return (is_inside && !ours.sharing.is_import()).then(|| ours.device());
         }
         let drivers = allocations.drivers.range(..=span.address).next_back();

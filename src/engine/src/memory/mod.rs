@@ -14,10 +14,16 @@ mod inventory;
 mod ipc;
 mod lending;
 mod loans;
+mod managed;
 mod marks;
 mod peers;
 mod pointers;
 mod pools;
+mod restores;
+mod sharing;
+mod slab;
+mod small;
+pub(crate) mod sync_lock;
 mod teardown;
 mod uploads;
 
@@ -27,9 +33,10 @@ pub use ipc::IpcHandle;
 pub use loans::{Export, Neighbours, NewDescriptor, Shareable};
 pub(crate) use marks::Marked;
 pub use pointers::{Pointer, PointerValue};
+pub use restores::Restores;
 
 use crate::block::Block;
-use gpuckpt_cuda::{Code, Context, Device, Driver, Event, Span};
+use gpuckpt_cuda::{Address, CallError, Code, Context, Device, Driver, Event, Span};
 use parking_lot::{Mutex, RwLock};
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -37,13 +44,26 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
+/// Which memory is served so that it can be remapped. The driver serves the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Remap {
+    /// None. The driver's allocations are only counted.
+    Off,
+    /// All but the allocations under the mapping granularity.
+    Large,
+    /// Those too.
+    All,
+}
+
 /// A process's device memory.
 pub struct Memory {
     pub(crate) driver: &'static Driver,
     pub(crate) contexts: contexts::Contexts,
     pub(crate) loans: loans::Loans,
-    /// False if everything is left to the driver.
-    remap: bool,
+    pub(crate) restores: &'static dyn Restores,
+    /// By how much the driver's allocations have grown since one last waited for `restores`.
+    unasked_bytes: AtomicUsize,
+    remap: Remap,
     /// Locked before `allocations`, where both are.
     peers: RwLock<peers::Peers>,
     allocations: RwLock<allocations::Allocations>,
@@ -55,6 +75,7 @@ pub struct Memory {
     /// No other lock is taken while it is held.
     marks: marks::Marks,
     graphics_resources: AtomicUsize,
+    managed_variables: Mutex<BTreeSet<Address>>,
     shared_events: RwLock<BTreeMap<Event, events::SharedEvent>>,
     /// The ids of the blocks that the keeper has made. No other lock is taken while it is held.
     foreign: RwLock<BTreeSet<u64>>,
@@ -62,13 +83,20 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// Starts with no allocations. Without `remap`, it only keeps count of the driver's.
-    pub fn new(driver: &'static Driver, neighbours: &'static dyn Neighbours, remap: bool) -> Self {
+    /// Starts with no allocations.
+    pub fn new(
+        driver: &'static Driver,
+        neighbours: &'static dyn Neighbours,
+        restores: &'static dyn Restores,
+        remap: Remap,
+    ) -> Self {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         Self {
             driver,
             contexts: contexts::Contexts::new(driver),
             loans: loans::Loans::new(neighbours),
+            restores,
+            unasked_bytes: AtomicUsize::new(0),
             remap,
             peers: RwLock::default(),
             allocations: RwLock::default(),
@@ -78,6 +106,7 @@ impl Memory {
             uploads: uploads::Uploads::default(),
             marks: marks::Marks::default(),
             graphics_resources: AtomicUsize::new(0),
+            managed_variables: Mutex::default(),
             shared_events: RwLock::default(),
             foreign: RwLock::default(),
             last_id: AtomicU64::new(now.as_nanos() as u64),
@@ -110,6 +139,16 @@ impl Memory {
         let foreign = self.foreign.read();
         blocks.iter_mut().for_each(|block| block.is_foreign = foreign.contains(&block.id));
         blocks
+    }
+
+    /// Gives the driver what it has failed to take back. The application must be at rest.
+    pub(crate) fn settle_leftovers(&self) -> Result<(), CallError> {
+        if !self.driver.has_leftovers() {
+            return Ok(());
+        }
+        let contexts =
+            Vec::from_iter(self.contexts.live()?.into_iter().map(|(context, _)| context));
+        self.driver.settle_leftovers(&contexts)
     }
 
     /// The device and the context of each that the application has. It must not be suspended.

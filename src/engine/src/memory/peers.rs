@@ -73,7 +73,8 @@ impl Memory {
             let fits =
                 |start: Address, size: usize| Span { address, len }.end() <= start + size as u64;
             if let Some(ours) = allocations.containing(address) {
-                return fits(ours.span.address, ours.size)
+                let range = ours.range_at(address)?;
+                return fits(range.address, range.len)
                     .then_some((ours.context, ours.device() != current));
             }
             let (&start, (left, owner)) = allocations.drivers.range(..=address).next_back()?;

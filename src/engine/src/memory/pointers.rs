@@ -14,8 +14,16 @@ pub struct Pointer {
 
 #[derive(Clone, Copy, Debug)]
 enum Origin {
-    Context { context: Context, imported: bool },
-    Pool { pool: Pool, id: u64 },
+    /// The driver knows one buffer for a whole slab, so a small allocation has an id of ours.
+    Context {
+        context: Context,
+        imported: bool,
+        id: Option<u64>,
+    },
+    Pool {
+        pool: Pool,
+        id: u64,
+    },
 }
 
 /// An attribute's value, in the width that the driver writes.
@@ -42,7 +50,10 @@ impl Pointer {
                 Narrow((!imported).into())
             }
             (PointerAttribute::MEMPOOL_HANDLE, Origin::Pool { pool, .. }) => Wide(pool.0 as u64),
-            (PointerAttribute::BUFFER_ID, Origin::Pool { id, .. }) => Wide(id),
+            (
+                PointerAttribute::BUFFER_ID,
+                Origin::Pool { id, .. } | Origin::Context { id: Some(id), .. },
+            ) => Wide(id),
             _ => return None,
         })
     }
@@ -53,12 +64,12 @@ impl Memory {
     /// allocation, and which the driver would not know.
     pub fn pointer(&self, address: Address) -> Option<Result<Pointer, Code>> {
         let found = if let Some(ours) = self.allocations.read().containing(address) {
-            let origin =
-                Origin::Context { context: ours.context, imported: ours.sharing.is_import() };
-            Some(Pointer {
-                range: Span { len: ours.size, ..ours.span },
-                sync_memops: ours.sync_memops,
-                origin,
+            let piece = ours.slab.as_ref().and_then(|slab| Some(slab.piece_at(address)?.1));
+            let (context, imported) = (ours.context, ours.sharing.is_import());
+            ours.range_at(address).map(|range| Pointer {
+                range,
+                sync_memops: piece.map_or(ours.sync_memops, |piece| piece.sync_memops),
+                origin: Origin::Context { context, imported, id: piece.map(|piece| piece.id) },
             })
         } else {
             let mut pools = self.pools.lock();
@@ -82,7 +93,12 @@ impl Memory {
         if on {
             self.driver.sync_memops(context)?;
         }
-        self.allocations.write().ours.entry(start).and_modify(|ours| ours.sync_memops = on);
+        if let Some(ours) = self.allocations.write().containing_mut(start) {
+            match ours.slab.as_mut().and_then(|slab| slab.pieces.get_mut(&start)) {
+                Some(piece) => piece.sync_memops = on,
+                None => ours.sync_memops = on,
+            }
+        }
         if let Some(arena) = self.pools.lock().arena_at(start) {
             arena.live.entry(start).and_modify(|pooled| pooled.sync_memops = on);
         }

@@ -61,17 +61,26 @@ impl Memory {
             return by_driver();
         };
         let pool = pool.map_or_else(|| driver.current_pool(device), Ok).unwrap_or_default();
-        let Some((device, ordinary)) = self.describe(pool) else { return by_driver() };
+        let described = self.describe(pool);
+        let (device, ordinary) = described.unwrap_or((device, false));
         let reason = match self.mapped_size(size, device) {
             Ok(_) if !ordinary => Reason::SpecialPool,
             Ok(_) => match self.allocate_pooled(size, pool, device, stream) {
                 Ok(address) => return Ok(address),
+                Err(Code::DEINITIALIZED) => return Err(Code::DEINITIALIZED),
                 Err(_) => Reason::NotRemappable,
             },
             Err(reason) => reason,
         };
-        let address = self.with_spare_memory(by_driver)?;
-        if address != 0 {
+        let address = self.allocate_by_driver(size, device, by_driver)?;
+        // A managed pool may be one of the driver's defaults, and may have no location.
+        if !ordinary && address != 0 && driver.is_managed(address) {
+            self.note_drivers(
+                address,
+                LeftToDriver { size, device, reason: Reason::Managed },
+                None,
+            );
+        } else if address != 0 && described.is_some() {
             self.note_drivers(address, LeftToDriver { size, device, reason }, None);
         }
         Ok(address)
@@ -193,15 +202,22 @@ impl Memory {
         stream: Stream,
     ) -> Result<Address, Code> {
         let allocation = Pooled { size, id: self.new_id(), sync_memops: false };
-        self.with_spare_memory(|| {
+        let allocate = |may_grow| {
             let mut pools = self.pools.lock();
             if pools.arena_of(pool).is_none() {
                 pools.arenas.push(Arena::new(self.driver, pool, device)?);
             }
             let arena = pools.arena_of(pool).ok_or(Code::UNKNOWN)?;
-            arena
-                .allocate(allocation, stream, false)
-                .or_else(|_| arena.allocate(allocation, stream, true))
+            match arena.allocate(allocation, stream, false, may_grow) {
+                Err(code) if code != Arena::MUST_GROW => {
+                    arena.allocate(allocation, stream, true, may_grow)
+                }
+                served => served,
+            }
+        };
+        self.with_spare_memory(|| match allocate(false) {
+            Err(Arena::MUST_GROW) => self.taking_room(device, || allocate(true)),
+            served => served,
         })
     }
 

@@ -68,6 +68,7 @@ impl Memory {
         if has_ended() {
             self.contexts.ended(context);
             peers.forget(context);
+            allocations.slabs_with_room.retain(|&(owner, ..)| owner != context);
             self.shared_events.write().retain(|_, event| event.context != context);
             pools.arenas.iter_mut().for_each(|arena| arena.context_ended(context));
             let ended = allocations.drivers.extract_if(.., |_, (_, owner)| *owner == Some(context));

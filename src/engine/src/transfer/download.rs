@@ -2,12 +2,14 @@
 
 use super::Transfer;
 use crate::{
-    Cause, Traffic,
-    buffers::{Buffers, parts},
-    plan::{self, Chunk},
-    store::{ImageFile, Open, new_id},
-    surveyor::Surveyor,
+    Cause, Config, Traffic,
     timeline::{self, Track},
+    transfer::{
+        buffers::{Buffers, parts},
+        plan::{self, Chunk},
+        store::{ImageFile, Open, new_id},
+        surveyor::Surveyor,
+    },
 };
 use gpuckpt_codec::{Finding, MIN_TILE};
 use gpuckpt_cuda::{Lane, SLOTS_PER_LANE, Scratch};
@@ -25,12 +27,18 @@ fn is_sent(tile: &Tile) -> bool {
     !tile.kept
 }
 
+/// A discarded tile is known to hold zeros, and needs a digest only to be verified.
+fn is_surveyed(tile: &Tile, config: &Config) -> bool {
+    config.verify || tile.form == Form::Raw
+}
+
 impl Transfer {
-    /// Fills the image from the device.
+    /// Fills the image from the device. It calls `has_its_scratch` once it takes no more device memory.
     pub fn download(
         &mut self,
         buffers: &mut Buffers,
         copied: &AtomicU64,
+        has_its_scratch: impl FnOnce(),
     ) -> Result<Traffic, Cause> {
         let earlier = std::mem::take(&mut buffers.restored);
         (buffers.resident, self.id) = (false, new_id()?);
@@ -38,6 +46,7 @@ impl Transfer {
         self.file = store.map(|folder| ImageFile::new(folder, self.device)).transpose()?;
         let traffic = self.driver.in_context(self.context, || {
             let staging = self.classify(buffers, &earlier);
+            has_its_scratch();
             let traffic = self.send(buffers, staging.as_ref(), copied)?;
             if staging.is_none() || self.surveyor.as_ref().map_or(Ok(true), Surveyor::codes_fit)? {
                 return Ok(traffic);
@@ -55,6 +64,15 @@ impl Transfer {
             buffers.empty()?;
         }
         Ok(traffic)
+    }
+
+    /// The size that the image would have.
+    pub fn measure(&mut self, buffers: &mut Buffers) -> Result<u64, Cause> {
+        self.driver.in_context(self.context, || {
+            self.classify(buffers, &Index::default());
+            self.index.lay_out();
+            Ok(self.index.image_bytes() as u64)
+        })
     }
 
     fn forget_survey(&mut self) {
@@ -76,7 +94,8 @@ impl Transfer {
             Vec::new()
         });
         let (config, size) = (&self.config, self.index.tile_size);
-        for (tile, finding) in self.index.tiles.iter_mut().zip(findings) {
+        let surveyed = self.index.tiles.iter_mut().filter(|tile| is_surveyed(tile, config));
+        for (tile, finding) in surveyed.zip(findings) {
             let is_worth_coding = finding.coding.bytes() <= size - size / MIN_SAVING;
             tile.digest = Some(finding.digest);
             tile.form = match finding.fill() {
@@ -101,7 +120,7 @@ impl Transfer {
         staging.ok()
     }
 
-    /// A finding for each tile, or none if no setting asks for them.
+    /// A finding for each tile that is surveyed, or none if no setting asks for them.
     fn survey(&mut self, buffers: &mut Buffers) -> Result<Vec<Finding>, Cause> {
         let code = self.code.as_ref().filter(|_| self.index.tile_size >= MIN_TILE);
         // An old GPU is worth a warning only where the user has asked for something.
@@ -112,7 +131,8 @@ impl Transfer {
         let _span = tracing::debug_span!("survey").entered();
         let _stretch = timeline::begin(Track::Device(self.device), "survey", 0);
         let surveyor = Surveyor::new(self.driver, self.context, code, &self.index, key)?;
-        let findings = self.on_the_gpu(|| Ok(surveyor.survey(&self.index)?))?;
+        let tiles = self.index.tiles.iter().filter(|tile| is_surveyed(tile, &self.config));
+        let findings = self.on_the_gpu(|| Ok(surveyor.survey(tiles)?))?;
         self.surveyor = Some(surveyor);
         Ok(findings)
     }

@@ -3,9 +3,8 @@
 use super::frontier::Frontier;
 use crate::{
     Cause,
-    plan::Chunk,
-    store::Open,
     timeline::{self, Track},
+    transfer::{plan::Chunk, store::Open},
 };
 use gpuckpt_codec::{Job, Kernels};
 use gpuckpt_cuda::{Address, CallError, Context, Direct, Driver, Lane, Pins, Stream};
@@ -90,7 +89,7 @@ impl<'a> Feed<'a> {
         staging: Address,
         pin: impl Fn(usize) -> Result<(), Cause>,
     ) -> Result<(), Cause> {
-        for chunk in std::iter::from_fn(|| self.take(1)).flatten() {
+        for chunk in std::iter::from_fn(|| self.take_one()) {
             pin(chunk.range.end)?;
             if !self.frontier.wait_for(chunk.end()) {
                 break;
@@ -114,7 +113,7 @@ impl<'a> Feed<'a> {
     ) -> Result<(), Cause> {
         let (mut stager, mut coded) = (Stager::default(), Vec::new());
         let mut turn = self.pinning.read();
-        for chunk in first.iter().chain(std::iter::from_fn(|| self.take(1)).flatten()) {
+        for chunk in first.iter().chain(std::iter::from_fn(|| self.take_one())) {
             let _stretch = timeline::begin(track, "chunk", chunk.range.len());
             let slot = &mut lane.slot()?[..chunk.range.len()];
             let is_mapped = RwLockReadGuard::unlocked(&mut turn, || {
@@ -133,7 +132,12 @@ impl<'a> Feed<'a> {
         Ok(self.decode(&mut coded, lane.stream())?)
     }
 
-    /// The chunks that start within the next `bytes` of the image. There is at least one.
+    fn take_one(&self) -> Option<&'a Chunk<'a>> {
+        self.queue.lock().split_off_first()
+    }
+
+    /// The chunks that start within the next `bytes` of the image, whose order they must have. There
+    /// is at least one.
     fn take(&self, bytes: usize) -> Option<&'a [Chunk<'a>]> {
         let mut queue = self.queue.lock();
         let end = queue.first()?.range.start + bytes;

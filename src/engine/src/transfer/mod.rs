@@ -1,19 +1,27 @@
 //! Copies between one device and its image.
 
+pub(crate) mod buffers;
 mod download;
 mod feed;
 mod frontier;
+pub(crate) mod host_image;
+pub(crate) mod plan;
 mod relocate;
+pub(crate) mod store;
+pub(crate) mod surveyor;
 mod upload;
 
 pub(crate) use feed::Feed;
 pub(crate) use frontier::Frontier;
 pub(crate) use upload::fill;
 
-use crate::{Cause, Config, ImageId, placement, plan, store::ImageFile, surveyor::Surveyor};
+use crate::{
+    Cause, Config, ImageId, placement,
+    transfer::{store::ImageFile, surveyor::Surveyor},
+};
 use gpuckpt_codec::{Compiled, Kernels};
-use gpuckpt_cuda::{Address, Context, Device, Driver, Lane, Ring, Span, Stream, insist};
-use gpuckpt_image::{Index, side_by_side};
+use gpuckpt_cuda::{Address, Context, Device, Driver, Lane, Span, Stream};
+use gpuckpt_image::{HostBuffer, Index, side_by_side};
 use rangemap::RangeSet;
 
 /// One device's copy, out and back in.
@@ -83,15 +91,14 @@ impl Transfer {
     /// whose memory is about to go.
     fn on_the_gpu<T>(&self, work: impl FnOnce() -> Result<T, Cause>) -> Result<T, Cause> {
         let driver = self.driver;
-        driver.in_context(self.context, || {
-            work().inspect_err(|_| _ = insist(|| driver.cuStreamSynchronize(Stream::LEGACY)))
-        })
+        driver
+            .in_context(self.context, || work().inspect_err(|_| _ = driver.finish(Stream::LEGACY)))
     }
 
     /// Pins the ring, and runs `beside` and one `copy` for each of `lanes` lanes at the same time.
     fn run(
         &self,
-        ring: &mut [u8],
+        ring: &mut HostBuffer,
         node: Option<usize>,
         lanes: usize,
         beside: impl Fn() -> Result<(), Cause> + Sync,
@@ -102,10 +109,7 @@ impl Transfer {
         }
         let driver = self.driver;
         let cores = node.and_then(|node| placement::cores_on(node, lanes));
-        let mut ring = Ring::pin(driver, ring)?;
-        let lanes = ring.split(self.config.chunk_size).take(lanes).enumerate();
-        side_by_side(std::iter::once(None).chain(lanes.map(Some)).collect(), |job| {
-            let Some((number, memory)) = job else { return beside() };
+        let run_lane = |number, memory: &mut [u8]| {
             if let Some(cores) = &cores {
                 let _ = rustix::thread::sched_setaffinity(None, cores);
             }
@@ -113,6 +117,17 @@ impl Transfer {
                 let mut lane = Lane::new(driver, memory)?;
                 copy(number, &mut lane)?;
                 Ok(lane.finish()?)
+            })
+        };
+        let new_ring = |len| {
+            HostBuffer::new(len, node)
+                .map_err(|source| Cause::Host { what: "memory".into(), source })
+        };
+        driver.with_ring(ring, self.config.chunk_size, new_ring, |memories| {
+            let lanes = memories.take(lanes).enumerate().map(Some);
+            side_by_side(std::iter::once(None).chain(lanes).collect(), |job| match job {
+                Some((number, memory)) => run_lane(number, memory),
+                None => beside(),
             })
         })
     }

@@ -1,7 +1,10 @@
 //! Moves the image of a suspended process, which needs no GPU.
 
 use super::Transfer;
-use crate::{Cause, buffers::Buffers, store::ImageFile};
+use crate::{
+    Cause,
+    transfer::{buffers::Buffers, store::ImageFile},
+};
 use gpuckpt_image::side_by_side;
 use parking_lot::Mutex;
 use std::{

@@ -2,11 +2,9 @@
 
 use super::{Transfer, feed::Feed, frontier::Frontier};
 use crate::{
-    Cause, Traffic,
-    buffers::Buffers,
-    placement, plan,
-    store::ImageFile,
+    Cause, Traffic, placement,
     timeline::{self, Track},
+    transfer::{buffers::Buffers, plan, store::ImageFile},
 };
 use gpuckpt_cuda::{Address, CallError, Driver, Lane, Span, Stream, across_mappings};
 use gpuckpt_image::Index;

@@ -2,14 +2,18 @@
 //! that it never takes what a restore counts on.
 
 use crate::GpuStatus;
-use gpuckpt_control::{NO_DRIVER, units::Bytes};
+use gpuckpt_control::NO_DRIVER;
+use gpuckpt_coordinator::{
+    ask_nvidia_smi,
+    locks::{GpuLock, Waited},
+};
 use gpuckpt_cuda::{Device, Driver, Uuid};
-use gpuckpt_engine::Station;
-use gpuckpt_group::{Turn, ask_nvidia_smi};
+use gpuckpt_engine::KeeperGpu;
+use gpuckpt_protocol::units::Bytes;
 use parking_lot::Mutex;
 use std::{
     path::{Path, PathBuf},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 const START: Duration = Duration::from_secs(120);
@@ -18,7 +22,7 @@ pub(super) struct Gpus {
     /// Where the turns are taken. A process has one lock on a file, so its threads take turns too.
     folder: Mutex<PathBuf>,
     /// Each with the memory that it has taken.
-    stations: Vec<(Station, u64)>,
+    gpus: Vec<(KeeperGpu, u64)>,
 }
 
 impl Gpus {
@@ -26,13 +30,13 @@ impl Gpus {
     pub fn open(folder: &Path) -> Result<Self, String> {
         let driver = &*Box::leak(Box::new(Driver::load().or(Err(NO_DRIVER))?));
         let devices = driver.cuInit(0).and_then(|()| driver.devices());
-        let mut gpus = Self { folder: Mutex::new(folder.into()), stations: Vec::new() };
+        let mut gpus = Self { folder: Mutex::new(folder.into()), gpus: Vec::new() };
         let mut failure = "the driver shows none".to_owned();
         for device in devices.map_err(|error| format!("cannot start CUDA: {error}"))? {
             match gpus.open_one(driver, device) {
-                Ok((station, bytes)) => {
-                    tracing::info!("taking {} of {}", Bytes(bytes), station.gpu);
-                    gpus.stations.push((station, bytes));
+                Ok((keeper_gpu, bytes)) => {
+                    tracing::info!("taking {} of {}", Bytes(bytes), keeper_gpu.gpu);
+                    gpus.gpus.push((keeper_gpu, bytes));
                 }
                 Err(why) => {
                     tracing::warn!("GPU {} is left out: {why}", device.0);
@@ -40,14 +44,14 @@ impl Gpus {
                 }
             }
         }
-        if gpus.stations.is_empty() {
-            Err(format!("no GPU can be used: {failure}"))
-        } else {
-            Ok(gpus)
-        }
+        if gpus.gpus.is_empty() { Err(format!("no GPU can be used: {failure}")) } else { Ok(gpus) }
     }
 
-    fn open_one(&self, driver: &'static Driver, device: Device) -> Result<(Station, u64), String> {
+    fn open_one(
+        &self,
+        driver: &'static Driver,
+        device: Device,
+    ) -> Result<(KeeperGpu, u64), String> {
         let gpu = driver.uuid(device).map_err(|error| error.to_string())?;
         let free = || {
             let listed = ask_nvidia_smi(&[gpu.to_string()]).unwrap_or_default();
@@ -55,8 +59,8 @@ impl Gpus {
         };
         self.in_turn(gpu, START, || {
             let before = free();
-            let station = Station::open(driver, device).map_err(|error| error.to_string())?;
-            Ok((station, before.saturating_sub(free())))
+            let keeper_gpu = KeeperGpu::open(driver, device).map_err(|error| error.to_string())?;
+            Ok((keeper_gpu, before.saturating_sub(free())))
         })
     }
 
@@ -67,16 +71,17 @@ impl Gpus {
         work: impl FnOnce() -> Result<T, String>,
     ) -> Result<T, String> {
         let folder = self.folder.lock();
-        let turn = Turn::take(&folder, &gpu.to_string(), true, Instant::now() + patience);
-        let turn =
-            turn.map_err(|errno| format!("cannot take a turn through {folder:?}: {errno}"))?;
-        let _turn = turn.ok_or("a resume has the turn on the GPU")?;
-        work()
+        let unusable = |error| format!("cannot take a turn through {folder:?}: {error}");
+        let lock = GpuLock::open(&folder, &gpu.to_string()).map_err(unusable)?;
+        match lock.take(patience, false).map_err(unusable)? {
+            Waited::Held(holder) => Err(format!("a resume has the turn on the GPU, in {holder}")),
+            Waited::Free | Waited::PassedOver(_) => work(),
+        }
     }
 
-    pub fn find(&'static self, uuid: &str) -> Result<&'static Station, String> {
-        let found = self.stations.iter().find(|(station, _)| station.gpu.to_string() == uuid);
-        found.map(|(station, _)| station).ok_or_else(|| {
+    pub fn find(&'static self, uuid: &str) -> Result<&'static KeeperGpu, String> {
+        let found = self.gpus.iter().find(|(keeper_gpu, _)| keeper_gpu.gpu.to_string() == uuid);
+        found.map(|(keeper_gpu, _)| keeper_gpu).ok_or_else(|| {
             format!(
                 "the keeper has no context on {uuid}; restart it with that GPU visible and not full"
             )
@@ -84,15 +89,15 @@ impl Gpus {
     }
 
     /// That GPU's, or else any.
-    pub fn near(&'static self, uuid: &str) -> &'static Station {
-        self.find(uuid).unwrap_or(&self.stations[0].0)
+    pub fn near(&'static self, uuid: &str) -> &'static KeeperGpu {
+        self.find(uuid).unwrap_or(&self.gpus[0].0)
     }
 
     pub fn status(&self) -> Vec<GpuStatus> {
-        let status = |(station, bytes): &(Station, u64)| GpuStatus {
-            uuid: station.gpu.to_string(),
+        let status = |(keeper_gpu, bytes): &(KeeperGpu, u64)| GpuStatus {
+            uuid: keeper_gpu.gpu.to_string(),
             bytes: *bytes,
         };
-        self.stations.iter().map(status).collect()
+        self.gpus.iter().map(status).collect()
     }
 }

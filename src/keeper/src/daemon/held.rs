@@ -2,7 +2,7 @@
 
 use super::Source;
 use crate::{ImageStatus, messages::Hold};
-use gpuckpt_engine::{ImageId, PinnedImage, Station};
+use gpuckpt_engine::{ImageId, KeeperGpu, PinnedImage};
 use gpuckpt_image::SharedBuffer;
 use parking_lot::Mutex;
 use std::{
@@ -27,7 +27,7 @@ impl Held {
     /// Takes the place of the buffer's earlier contents, and keeps their pins unless they are stale.
     pub fn insert(
         &'static self,
-        station: &'static Station,
+        keeper_gpu: &'static KeeperGpu,
         hold: Hold,
         file: OwnedFd,
         pid: u32,
@@ -37,7 +37,7 @@ impl Held {
             let (inode, mut entries) = (rustix::fs::fstat(&file)?.st_ino, self.0.lock());
             let image = match entries.get(&inode) {
                 Some(same) if same.generation == generation => same.source.image.clone(),
-                _ => Arc::new(PinnedImage::new(station, SharedBuffer::open(file.try_clone()?)?)),
+                _ => Arc::new(PinnedImage::new(keeper_gpu, SharedBuffer::open(file.try_clone()?)?)),
             };
             if !entries.contains_key(&inode) {
                 thread::Builder::new().spawn(move || self.remove_at_its_end(inode, file))?;

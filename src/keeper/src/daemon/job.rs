@@ -6,7 +6,7 @@ use crate::{
     messages::{Reply, Request},
 };
 use gpuckpt_control::wire::MAX_DESCRIPTORS;
-use gpuckpt_engine::{Order, Station, Traffic, Upload};
+use gpuckpt_engine::{KeeperGpu, Traffic, Upload, UploadRequest};
 use std::{
     os::fd::AsFd,
     sync::Arc,
@@ -29,15 +29,19 @@ pub(super) struct Job {
 }
 
 impl Job {
-    pub fn start(station: &'static Station, order: Order, source: Source) -> Result<Self, String> {
+    pub fn start(
+        keeper_gpu: &'static KeeperGpu,
+        order: UploadRequest,
+        source: Source,
+    ) -> Result<Self, String> {
         let failed = |error: &dyn std::fmt::Display| format!("the keeper's upload failed: {error}");
-        let upload = Arc::new(Upload::new(station, order).map_err(|error| failed(&error))?);
+        let upload = Arc::new(Upload::new(keeper_gpu, order).map_err(|error| failed(&error))?);
         let running = upload.clone();
         let run = move || {
             let result = running.run(&source.image, &source.index).map_err(|error| failed(&error));
             if let Err(why) = &result {
                 tracing::warn!("{why}");
-                if let Err(error) = station.check().or_else(|_| station.check()) {
+                if let Err(error) = keeper_gpu.check().or_else(|_| keeper_gpu.check()) {
                     tracing::error!("the keeper ends, since its context has: {error}");
                     std::process::exit(1);
                 }
@@ -48,7 +52,7 @@ impl Job {
         Ok(Self { upload, worker: Some(worker) })
     }
 
-    pub fn order(&self) -> &Order {
+    pub fn order(&self) -> &UploadRequest {
         &self.upload.order
     }
 

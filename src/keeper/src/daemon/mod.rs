@@ -6,13 +6,14 @@ mod job;
 mod staged;
 
 use crate::{
-    ImageStatus, Place, Status,
+    ImageStatus, KeeperEndpoint, Status,
     line::Line,
     messages::{Reply, Request},
 };
-use gpuckpt_control::units::Bytes;
-use gpuckpt_engine::{ImageId, Order, PinnedImage};
-use gpuckpt_image::{Index, Room};
+use gpuckpt_engine::{ImageId, PinnedImage, UploadRequest};
+use gpuckpt_host::memory_limits;
+use gpuckpt_image::Index;
+use gpuckpt_protocol::units::Bytes;
 use gpus::Gpus;
 use held::Held;
 use job::Job;
@@ -56,14 +57,14 @@ struct Daemon {
 
 /// Runs the keeper at `place`, and returns only if it cannot start. Staged images may take `budget`
 /// bytes, or else half of the memory.
-pub fn serve(place: &Place, budget: Option<u64>) -> Result<Infallible, String> {
+pub fn serve(place: &KeeperEndpoint, budget: Option<u64>) -> Result<Infallible, String> {
     let (listener, _lock) = place.listen()?;
-    let half = || Room::measure().iter().map(|room| room.limit / 2).min().unwrap_or(0);
+    let half = || memory_limits().iter().map(|room| room.limit / 2).min().unwrap_or(0);
     let daemon = &*Box::leak(Box::new(Daemon {
         user: place.user,
         gpus: Gpus::open(&place.folder)?,
         held: Held::default(),
-        staged: Staged::new(budget.unwrap_or_else(half)),
+        staged: Staged::new(budget.unwrap_or_else(half), place.folder.clone()),
         prepared: Mutex::default(),
     }));
     tracing::info!(
@@ -111,14 +112,16 @@ impl Daemon {
         }
         match request {
             Request::Hold(hold) => {
-                let (station, file) = (self.gpus.find(&hold.gpu)?, descriptors.pop());
-                let source = self.held.insert(station, hold, file.ok_or("no memory came")?, pid)?;
+                let (keeper_gpu, file) = (self.gpus.find(&hold.gpu)?, descriptors.pop());
+                let source =
+                    self.held.insert(keeper_gpu, hold, file.ok_or("no memory came")?, pid)?;
                 line.send(&Reply::Done, &[])?;
                 self.held.pin(&source);
                 return Ok(());
             }
             Request::Free(gpu) => {
-                let free = self.gpus.find(&gpu).ok().and_then(|station| station.free_bytes().ok());
+                let free =
+                    self.gpus.find(&gpu).ok().and_then(|keeper_gpu| keeper_gpu.free_bytes().ok());
                 return line.send(&Reply::Free(free), &[]);
             }
             Request::Order(order) => return self.start(order)?.deliver(line),
@@ -141,7 +144,7 @@ impl Daemon {
         )
     }
 
-    fn start(&'static self, order: Order) -> Result<Job, String> {
+    fn start(&'static self, order: UploadRequest) -> Result<Job, String> {
         let source = self.held.find(order.image).or_else(|| self.staged.find(order.image));
         let source = source.ok_or(
             "the keeper does not hold the image; repeat the suspend, or for a file use `gpuckpt keeper stage`",
@@ -149,10 +152,15 @@ impl Daemon {
         Job::start(self.gpus.find(&order.gpu)?, order, source)
     }
 
-    fn prepare(&'static self, order: Order, leave_bytes: u64, line: &Line) -> Result<(), String> {
-        let (station, own) = (self.gpus.find(&order.gpu)?, thread::current().id());
-        let job = self.gpus.in_turn(station.gpu, Duration::ZERO, || {
-            let free = station.free_bytes().map_err(|error| error.to_string())?;
+    fn prepare(
+        &'static self,
+        order: UploadRequest,
+        leave_bytes: u64,
+        line: &Line,
+    ) -> Result<(), String> {
+        let (keeper_gpu, own) = (self.gpus.find(&order.gpu)?, thread::current().id());
+        let job = self.gpus.in_turn(keeper_gpu.gpu, Duration::ZERO, || {
+            let free = keeper_gpu.free_bytes().map_err(|error| error.to_string())?;
             if order.bytes().saturating_add(leave_bytes) > free {
                 return Err(format!("only {} are free", Bytes(free)));
             }
@@ -167,8 +175,9 @@ impl Daemon {
         Ok(())
     }
 
-    fn claim(&self, wanted: &Order) -> Result<Job, String> {
-        let fits = |order: &Order| (order.image, &order.blocks) == (wanted.image, &wanted.blocks);
+    fn claim(&self, wanted: &UploadRequest) -> Result<Job, String> {
+        let fits =
+            |order: &UploadRequest| (order.image, &order.blocks) == (wanted.image, &wanted.blocks);
         self.take_prepared(|(_, job)| fits(job.order())).ok_or("no such upload is prepared".into())
     }
 

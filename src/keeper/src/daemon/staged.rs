@@ -2,9 +2,11 @@
 
 use super::Source;
 use crate::ImageStatus;
-use gpuckpt_control::units::Bytes;
-use gpuckpt_engine::{ImageId, PinnedImage, Station};
-use gpuckpt_image::{Reader, Room};
+use gpuckpt_coordinator::locks::HostReservation;
+use gpuckpt_engine::{ImageId, KeeperGpu, PinnedImage};
+use gpuckpt_host::memory_limits;
+use gpuckpt_image::Reader;
+use gpuckpt_protocol::{HostRoom, units::Bytes};
 use parking_lot::Mutex;
 use std::{
     path::{Path, PathBuf},
@@ -13,6 +15,7 @@ use std::{
 
 pub(super) struct Staged {
     pub budget: u64,
+    runtime_folder: PathBuf,
     /// The least recently used comes first.
     entries: Mutex<Vec<(PathBuf, Source)>>,
     /// Held while room is made and filled.
@@ -24,17 +27,17 @@ fn size(reader: &Reader) -> u64 {
 }
 
 impl Staged {
-    pub fn new(budget: u64) -> Self {
-        Self { budget, entries: Mutex::default(), staging: Mutex::default() }
+    pub fn new(budget: u64, runtime_folder: PathBuf) -> Self {
+        Self { budget, runtime_folder, entries: Mutex::default(), staging: Mutex::default() }
     }
 
     /// Reads the files that are not there yet, in place of others if need be.
     pub fn insert(
         &self,
-        files: impl Iterator<Item = (PathBuf, &'static Station)>,
+        files: impl Iterator<Item = (PathBuf, &'static KeeperGpu)>,
     ) -> Result<(), String> {
-        let open = |(file, station): (PathBuf, _)| match Reader::open(&file) {
-            Ok(reader) => Ok((file, station, reader)),
+        let open = |(file, keeper_gpu): (PathBuf, _)| match Reader::open(&file) {
+            Ok(reader) => Ok((file, keeper_gpu, reader)),
             Err(defect) => Err(format!("{file:?}: {defect}")),
         };
         let mut files = files.map(open).collect::<Result<Vec<_>, _>>()?;
@@ -48,11 +51,11 @@ impl Staged {
         files.retain(|(.., reader)| self.find(reader.contents.origin.id).is_none());
         // A later suspend has replaced these.
         drop(self.take(|file| files.iter().any(|(new, ..)| new == file)));
-        self.make_room(total(&files))?;
-        for (file, station, reader) in files {
+        let _reservation = self.make_room(total(&files))?;
+        for (file, keeper_gpu, reader) in files {
             let bytes =
-                reader.load(station.node).map_err(|defect| format!("{file:?}: {defect}"))?;
-            let (len, image) = (bytes.len(), Arc::new(PinnedImage::new(station, bytes)));
+                reader.load(keeper_gpu.node).map_err(|defect| format!("{file:?}: {defect}"))?;
+            let (len, image) = (bytes.len(), Arc::new(PinnedImage::new(keeper_gpu, bytes)));
             image.pin(len, || true).map_err(|error| format!("cannot pin {file:?}: {error}"))?;
             let (id, index) = (reader.contents.origin.id, Arc::new(reader.contents.index));
             self.entries.lock().push((file, Source { id, image, index }));
@@ -87,20 +90,28 @@ impl Staged {
         self.entries.lock().extract_if(.., |(file, _)| is_meant(file)).collect()
     }
 
-    fn make_room(&self, bytes: u64) -> Result<(), String> {
+    fn make_room(&self, bytes: u64) -> Result<HostReservation, String> {
         let mut staged = self.status();
         while bytes + staged.iter().map(|image| image.bytes).sum::<u64>() > self.budget {
             let oldest = staged.remove(0).file.unwrap_or_default();
             tracing::info!("dropping {oldest:?}, which was used least recently");
             drop(self.take(|file| file == oldest));
         }
-        match Room::measure().iter().map(|room| room.available).min() {
+        let unusable = |error| format!("cannot reserve host memory: {error}");
+        let cgroups = Vec::from_iter(memory_limits().iter().map(|room| room.cgroup));
+        let reservation =
+            HostReservation::new(&self.runtime_folder, &cgroups, bytes).map_err(unusable)?;
+        let available = |room: &HostRoom| {
+            let others = reservation.others(room.cgroup).unwrap_or_default();
+            room.available.saturating_sub(others.iter().map(|(_, bytes)| bytes).sum())
+        };
+        match memory_limits().iter().map(available).min() {
             Some(available) if available < bytes => Err(format!(
                 "it takes {}, and the keeper has only {} of host memory available",
                 Bytes(bytes),
                 Bytes(available)
             )),
-            _ => Ok(()),
+            _ => Ok(reservation),
         }
     }
 }

@@ -1,10 +1,11 @@
 //! The driver's checkpoint API, on the fast path where the target is preloaded.
 
 use super::{Call, Ptr};
-use crate::{commands, runtime};
-use gpuckpt_control::{Client, ClientError, Request, Status};
+use crate::{agent::commands, runtime, say};
+use gpuckpt_control::{Client, ClientError, Target};
 use gpuckpt_cuda::{CheckpointArgs, Code, CuResult, GpuPair, ProcessState, RestoreArgs};
-use std::{num::NonZeroU32, time::Duration};
+use gpuckpt_protocol::{Request, Status};
+use std::time::Duration;
 
 hooks! {
     fn get_state["cuCheckpointProcessGetState"](call; pid: i32, state: Ptr<ProcessState>) {
@@ -29,7 +30,8 @@ hooks! {
 
     fn restore["cuCheckpointProcessRestore"](call; pid: i32, args: Ptr<RestoreArgs>) {
         let RestoreArgs { pairs, count, reserved } = args.get().unwrap_or_default();
-        let pairs = Ptr::<GpuPair>(std::ptr::with_exposed_provenance_mut(pairs)).all(count as usize);
+        // SAFETY: the API has the caller pass so many pairs at that address.
+        let pairs = unsafe { Ptr::<GpuPair>::new(std::ptr::with_exposed_provenance_mut(pairs)).all(count as usize) };
         let Some(pairs) = pairs.ok().filter(|_| reserved == [0; _]) else {
             return not_on_the_fast_path(&call, pid);
         };
@@ -61,13 +63,18 @@ fn ask(pid: i32, request: Request) -> Option<Result<Status, Code>> {
                 .map_err(ClientError::from),
         }
     } else {
-        Client::new(pid).command(&request)
+        Client::across_namespaces(pid).command(&request)
     };
     Some(match answer {
         Ok(status) => Ok(status),
+        // The driver would lose such a process if it holds the keeper's memory, or shares any.
+        Err(ClientError::Absent(absence)) if Target(pid).process().is_served() => {
+            say(format_args!("process {pid} runs under gpuckpt, but {absence}"));
+            Err(Code::OPERATING_SYSTEM)
+        }
         Err(ClientError::Absent(_)) => return None,
         Err(ClientError::Failed(failure)) => {
-            Err(failure.cuda_error.and_then(NonZeroU32::new).map_or(Code::OPERATING_SYSTEM, Code))
+            Err(failure.cuda_error().map_or(Code::OPERATING_SYSTEM, Code))
         }
         Err(_) => Err(Code::OPERATING_SYSTEM),
     })

@@ -1,7 +1,7 @@
 //! The lives of contexts and of stream captures.
 
 use super::{Call, Ptr};
-use crate::alarm::Waiter;
+use crate::agent::alarm::Waiter;
 use gpuckpt_cuda::{Context, CuResult, Device, Stream};
 
 hooks! {
@@ -21,6 +21,14 @@ hooks! {
 
     fn create_v4["cuCtxCreate_v4"](call; context: Ptr<Context>, params: usize, flags: u32, device: Device) {
         create_context(&call, context, device)
+    }
+
+    fn create_green["cuGreenCtxCreate"](call; context: usize, resources: usize, device: Device, flags: u32) {
+        call.with_memory(|memory| memory.taking_room(device, || call.real()))
+    }
+
+    fn retain_primary["cuDevicePrimaryCtxRetain"](call; context: usize, device: Device) {
+        call.with_memory(|memory| memory.retain_primary(device, || call.real()))
     }
 
     fn destroy["cuCtxDestroy", "cuCtxDestroy_v2"](call; context: Context) {
@@ -65,6 +73,8 @@ fn create_context<R>(
     device: Device,
 ) -> CuResult {
     call.with_memory(|memory| {
-        call.output(context).map(|context| memory.context_created(context, device))
+        let context = memory.taking_room(device, || call.output(context))?;
+        memory.context_created(context, device);
+        Ok(())
     })
 }

@@ -46,7 +46,9 @@ hooks! {
     ) {
         call.real()?;
         for index in 0..count {
-            record(to.nth(index)?, len.nth(index)?, Some(from.nth(index)?));
+            // SAFETY: each of the three arrays has `count` elements.
+            let (to, len, from) = unsafe { (to.nth(index)?, len.nth(index)?, from.nth(index)?) };
+            record(to, len, Some(from));
         }
         Ok(())
     }

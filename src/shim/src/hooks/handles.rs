@@ -1,7 +1,13 @@
 //! Virtual memory management: every function that takes or gives a handle.
 
-use super::{Call, Ptr};
-use crate::{descriptors, ownership, runtime};
+use super::{
+    Call, Ptr,
+    capabilities::{check_handle_types, check_multicast},
+};
+use crate::{
+    agent::{descriptors, ownership},
+    runtime,
+};
 use gpuckpt_cuda::{
     Access, Address, AllocationProp, Code, CuResult, Device, HANDLE_TYPE_DESCRIPTOR,
     HANDLE_TYPE_FABRIC, MemHandle, Span,
@@ -12,6 +18,7 @@ use std::os::fd::RawFd;
 hooks! {
     fn create["cuMemCreate"](call; handle: Ptr<MemHandle>, size: usize, prop: Ptr<AllocationProp>, flags: u64) {
         let Ok(prop) = prop.get() else { return call.real() };
+        check_handle_types(prop.handle_types)?;
         call.with_memory(|memory| handle.set(memory.create_handle(size, prop, || call.output(handle))?))
     }
 
@@ -33,7 +40,8 @@ hooks! {
     }
 
     fn set_access["cuMemSetAccess"](call; address: Address, len: usize, list: Ptr<Access>, count: usize) {
-        let set = || call.real().and_then(|()| list.all(count));
+        // SAFETY: the list has `count` elements.
+        let set = || call.real().and_then(|()| unsafe { list.all(count) });
         call.with_memory(|memory| memory.set_access(Span { address, len }, set))
     }
 
@@ -77,7 +85,8 @@ hooks! {
     }
 
     fn map_array["cuMemMapArrayAsync"](call; list: Ptr<ArrayMapInfo>, count: u32, stream: usize) {
-        let Ok(list) = list.all(count as usize) else { return call.real() };
+        // SAFETY: the list has `count` elements.
+        let Ok(list) = (unsafe { list.all(count as usize) }) else { return call.real() };
         let mapped = || list.iter().filter(|info| info.operation == MAP).map(|info| info.handle);
         mapped().try_for_each(ownership::of_handle)?;
         call.with_memory(|memory| {
@@ -86,13 +95,15 @@ hooks! {
                 _ => Ok(*info),
             };
             let mut translated = list.iter().map(translate).collect::<Result<Vec<_>, Code>>()?;
-            (call.function)(Ptr(translated.as_mut_ptr()), count, stream)?;
+            // SAFETY: the vector has `count` elements, and outlives the call.
+            (call.function)(unsafe { Ptr::new(translated.as_mut_ptr()) }, count, stream)?;
             mapped().for_each(|handle| memory.pin_handle(handle, Reason::Array));
             Ok(())
         })
     }
 
     fn create_multicast["cuMulticastCreate"](call; handle: Ptr<MemHandle>, prop: usize) {
+        check_multicast()?;
         adopting(&call, handle, Reason::Multicast)
     }
 

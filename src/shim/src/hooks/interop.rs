@@ -1,7 +1,7 @@
 //! Memory that others reach: other processes, other devices and graphics APIs.
 
 use super::{Ptr, handles::pinning_range};
-use crate::ownership;
+use crate::agent::ownership;
 use gpuckpt_cuda::{Address, Context, Event, Span};
 use gpuckpt_engine::{IpcHandle, Reason};
 

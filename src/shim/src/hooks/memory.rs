@@ -20,7 +20,31 @@ hooks! {
     }
 
     fn allocate_managed["cuMemAllocManaged"](call; address: Ptr<Address>, size: usize, flags: u32) {
-        call.allocating(address, |memory, by_driver| by_driver().inspect(|&address| memory.allocated_managed(address, size)))
+        call.allocating(address, |memory, by_driver| {
+            memory.taking_room_here(by_driver).inspect(|&address| memory.allocated_managed(address, size))
+        })
+    }
+
+    fn find_variable[
+        "cuLibraryGetGlobal", "cuLibraryGetManaged", "cuModuleGetGlobal_v2"
+    ](call; address: Ptr<Address>, size: usize, owner: usize, name: usize) {
+        call.then(|memory| address.get().into_iter().for_each(|address| memory.variable_found(address)))
+    }
+
+    /// These take device memory that only the driver knows of. The widest has five arguments.
+    fn take_room[
+        "cuArray3DCreate_v2", "cuArrayCreate_v2", "cuCtxSetLimit", "cuGraphInstantiateWithFlags",
+        "cuGraphInstantiateWithParams", "cuGraphInstantiate_v2", "cuGraphUpload", "cuMipmappedArrayCreate"
+    ](call; a: usize, b: usize, c: usize, d: usize, e: usize) {
+        call.with_memory(|memory| memory.taking_room_here(|| call.real()))
+    }
+
+    /// A module takes little room, and compiling it can take minutes. So it waits for a resume, and no
+    /// resume waits for it.
+    fn load_module[
+        "cuModuleLoad", "cuModuleLoadData", "cuModuleLoadDataEx", "cuModuleLoadFatBinary"
+    ](call; a: usize, b: usize, c: usize, d: usize, e: usize) {
+        call.with_memory(|memory| memory.taking_room_here(|| Ok(())).and_then(|()| call.real()))
     }
 
     fn free["cuMemFree_v2"](call; address: Address) {

@@ -27,6 +27,7 @@ macro_rules! hooks {
     };
 }
 
+mod capabilities;
 mod checkpoint;
 mod context;
 mod copy;
@@ -37,11 +38,17 @@ mod pointers;
 mod pools;
 mod start;
 
-use crate::{contained, per_thread, ptr::Ptr, runtime, trampoline::Slot};
+use crate::{
+    contained,
+    interpose::{per_thread, trampoline::Slot},
+    ptr::Ptr,
+    runtime,
+};
 use gpuckpt_cuda::{Address, Code, CuResult, Stream};
 use gpuckpt_engine::Memory;
 
 const TABLES: &[&[(&[&str], *const ())]] = &[
+    capabilities::HOOKS,
     checkpoint::HOOKS,
     context::HOOKS,
     copy::HOOKS,
@@ -166,13 +173,14 @@ mod tests {
     #[test]
     fn every_hooked_name_is_exported() {
         for name in TABLES.iter().copied().flatten().flat_map(|(names, _)| *names) {
-            assert!(crate::trampoline::exported(name).is_some(), "{name}");
+            assert!(crate::interpose::trampoline::exported(name).is_some(), "{name}");
         }
     }
 
     #[test]
     fn every_function_that_waits_in_the_engine_has_a_hook() {
-        let names = crate::trampoline::NAMES.iter().map(|name| name.trim_end_matches('\0'));
+        let names =
+            crate::interpose::trampoline::NAMES.iter().map(|name| name.trim_end_matches('\0'));
         for name in names.filter(|name| !name.ends_with("_ptsz")) {
             let waits = SELF_GATED.iter().any(|start| name.starts_with(start));
             assert!(!waits || treatment(name).0 != 0, "{name}");

@@ -22,7 +22,8 @@ hooks! {
     fn attribute["cuPointerGetAttribute"](call; value: Ptr<u8>, attribute: PointerAttribute, address: Address) {
         let pointer = ours(address).transpose()?;
         call.real()?;
-        correct(pointer, address, attribute, value)
+        // SAFETY: `value` is the output for `attribute`.
+        unsafe { correct(pointer, address, attribute, value) }
     }
 
     fn attributes["cuPointerGetAttributes"](
@@ -30,11 +31,18 @@ hooks! {
     ) {
         let pointer = ours(address).transpose();
         (call.function)(count, attributes, values, if pointer.is_ok() { address } else { NOWHERE })?;
-        (0..count as usize).try_for_each(|index| match (pointer, attributes.nth(index)?, values.nth(index)?) {
-            (Ok(pointer), attribute, value) => correct(pointer, address, attribute, value),
-            (Err(_), PointerAttribute::HOST_POINTER, value) => value.cast().set(address),
-            _ => Ok(()),
-        })
+        for index in 0..count as usize {
+            // SAFETY: both arrays have `count` elements.
+            let (attribute, value) = unsafe { (attributes.nth(index)?, values.nth(index)?) };
+            match pointer {
+                // SAFETY: `value` is the output for `attribute`.
+                Ok(pointer) => unsafe { correct(pointer, address, attribute, value) }?,
+                // SAFETY: the output for this attribute is a pointer, which is as wide as an address.
+                Err(_) if attribute == PointerAttribute::HOST_POINTER => unsafe { value.cast() }.set(address)?,
+                Err(_) => {}
+            }
+        }
+        Ok(())
     }
 
     fn set_attribute["cuPointerSetAttribute"](call; value: Ptr<u32>, attribute: PointerAttribute, address: Address) {
@@ -49,7 +57,11 @@ fn ours(address: Address) -> Option<Result<Pointer, Code>> {
     runtime::get()?.memory.pointer(address)
 }
 
-fn correct(
+/// Overwrites the driver's answer, where the memory is ours.
+///
+/// # Safety
+/// `value` must be null, or an output of the type that `attribute` has.
+unsafe fn correct(
     pointer: Option<Pointer>,
     address: Address,
     attribute: PointerAttribute,
@@ -57,8 +69,10 @@ fn correct(
 ) -> CuResult {
     let served = pointer.and_then(|pointer| pointer.attribute(attribute));
     match served.or_else(|| runtime::get()?.memory.foreign_attribute(address, attribute)) {
-        Some(PointerValue::Narrow(narrow)) => value.cast().set(narrow),
-        Some(PointerValue::Wide(wide)) => value.cast().set(wide),
+        // SAFETY: the variant has the width of the attribute's type.
+        Some(PointerValue::Narrow(narrow)) => unsafe { value.cast() }.set(narrow),
+        // SAFETY: the variant has the width of the attribute's type.
+        Some(PointerValue::Wide(wide)) => unsafe { value.cast() }.set(wide),
         None => Ok(()),
     }
 }

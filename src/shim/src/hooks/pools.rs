@@ -14,6 +14,7 @@ hooks! {
     }
 
     fn create["cuMemPoolCreate"](call; pool: Ptr<Pool>, props: Ptr<PoolProps>) {
+        super::capabilities::check_handle_types(props.get().map_or(0, |props| props.handle_types))?;
         call.with_memory(|memory| {
             memory.pool_created(call.output(pool)?, props.get()?);
             Ok(())

@@ -1,7 +1,7 @@
 //! Starting CUDA, and asking it for its functions.
 
 use super::Ptr;
-use crate::{libcuda, runtime};
+use crate::{interpose::libcuda, runtime};
 use gpuckpt_cuda::CuResult;
 
 hooks! {

@@ -2,11 +2,15 @@
 
 use super::{Finding, Level};
 use crate::{keeper, nvml};
-use gpuckpt_control::{NO_DRIVER, units::Bytes};
+use gpuckpt_control::NO_DRIVER;
+use gpuckpt_coordinator::{
+    ask_nvidia_smi,
+    locks::{GpuLock, Waited},
+};
 use gpuckpt_cuda::{CallError, Device, DeviceAttribute, Direct, Driver, Pins, Scratch, Span};
 use gpuckpt_engine::{RING_CORES, cores, node_of};
-use gpuckpt_group::{Turn, ask_nvidia_smi};
 use gpuckpt_image::HostBuffer;
+use gpuckpt_protocol::units::Bytes;
 use serde::Serialize;
 use std::time::{Duration, Instant};
 
@@ -132,13 +136,12 @@ fn of_a_gpu(
 
 /// The rate of a pinned copy to the GPU. Its context must not take the room of another's restore.
 fn measure(driver: &'static Driver, device: Device, uuid: &str) -> Result<f64, String> {
-    let deadline = Instant::now() + Duration::from_secs(10);
-    let turn = keeper::own_place()
-        .ok()
-        .and_then(|place| Turn::take(&place.folder, uuid, true, deadline).ok());
+    let folder = keeper::runtime_folder().ok();
+    let lock = folder.as_deref().and_then(|folder| GpuLock::open(folder, uuid).ok());
+    let waited = lock.as_ref().map(|lock| lock.take(Duration::from_secs(10), false));
     let is_full =
         nvml::survey(&[uuid.into()]).is_ok_and(|gpus| gpus.iter().any(|gpu| gpu.free < ROOM));
-    if is_full || matches!(turn, Some(None)) {
+    if is_full || matches!(waited, Some(Ok(Waited::Held(_)))) {
         return Err(
             "not measured, since the GPU is full or a resume is under way; try again later".into(),
         );

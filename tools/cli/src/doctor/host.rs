@@ -2,9 +2,9 @@
 
 use super::{Finding, Level};
 use crate::{installation, keeper};
-use gpuckpt_control::units::Bytes;
 use gpuckpt_engine::{RING_CORES, cores};
-use gpuckpt_image::Room;
+use gpuckpt_host::memory_limits;
+use gpuckpt_protocol::{HostRoom, units::Bytes};
 use rustix::process::{Resource, getrlimit};
 use std::{fs, path::Path};
 
@@ -17,7 +17,7 @@ pub fn examine(gpu_bytes: u64) -> Vec<Finding> {
     let library = installation::library().map(|path| path.display().to_string());
     let criu =
         gpuckpt_snapshot::check_criu().map(|path| format!("{} can take snapshots", path.display()));
-    let place = keeper::own_place();
+    let place = keeper::own_endpoint();
     let keeper =
         place.clone().and_then(|place| place.status()).map(|it| format!("process {}", it.pid));
     let mut findings = vec![
@@ -26,7 +26,7 @@ pub fn examine(gpu_bytes: u64) -> Vec<Finding> {
         usable_cores(cores()),
         lock_limit(getrlimit(Resource::Memlock).current),
     ];
-    findings.extend(memory(&Room::measure(), gpu_bytes));
+    findings.extend(memory(&memory_limits(), gpu_bytes));
     findings.extend([
         Finding::of(
             "runtime folder",
@@ -70,12 +70,13 @@ fn lock_limit(limit: Option<u64>) -> Finding {
 }
 
 /// The machine's memory, and the tightest limit of a cgroup.
-fn memory(rooms: &[Room], gpu_bytes: u64) -> Vec<Finding> {
+fn memory(rooms: &[HostRoom], gpu_bytes: u64) -> Vec<Finding> {
     let machine = rooms.iter().find(|room| room.cgroup.is_none());
-    let binds =
-        |room: &&Room| room.cgroup.is_some() && machine.is_none_or(|all| room.limit < all.limit);
+    let binds = |room: &&HostRoom| {
+        room.cgroup.is_some() && machine.is_none_or(|all| room.limit < all.limit)
+    };
     let cgroup = rooms.iter().filter(binds).min_by_key(|room| room.available);
-    let finding = |check, room: Option<&Room>, remedy| match room {
+    let finding = |check, room: Option<&HostRoom>, remedy| match room {
         Some(room) => Finding::ok(
             check,
             format!("{} available of {}", Bytes(room.available), Bytes(room.limit)),
@@ -97,7 +98,7 @@ fn memory(rooms: &[Room], gpu_bytes: u64) -> Vec<Finding> {
 }
 
 fn runtime_folder(folder: &Path) -> Result<String, String> {
-    let _ = gpuckpt_group::make_runtime_folder(folder);
+    let _ = gpuckpt_coordinator::locks::make_runtime_folder(folder);
     tempfile::tempfile_in(folder).map(|_| folder.display().to_string()).map_err(|error| {
         format!("cannot write to {folder:?}: {error}; set GPUCKPT_RUNTIME_DIR to a folder that all can write to")
     })
@@ -109,7 +110,7 @@ mod tests {
 
     #[test]
     fn each_shortfall_gets_a_fix_and_nothing_else_does() {
-        let room = |cgroup, gibibytes: u64| Room {
+        let room = |cgroup, gibibytes: u64| HostRoom {
             cgroup,
             limit: gibibytes << 31,
             available: gibibytes << 30,

@@ -4,7 +4,7 @@ mod gpus;
 mod host;
 
 use crate::Output;
-use gpuckpt_control::units::plain;
+use gpuckpt_protocol::units::plain;
 use serde::Serialize;
 use serde_json::json;
 

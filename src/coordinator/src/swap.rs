@@ -1,0 +1,115 @@
+//! One group leaves the GPU while another arrives.
+//!
+//! ```text
+//! leaving    drain | copy out, unmap            |                      | checkpoint
+//! arriving         | restore, fill what is free | fill the rest | open |
+//! ```
+//!
+//! Nothing is unmapped before every byte is saved, so the copies overlap as far as the room goes. A
+//! checkpoint slows another process's restore, so the leaver's contexts go last, unless the arriving group
+//! needs their room. After a failure both groups go back.
+
+use crate::{Survey, carry_out, procedure::Procedure, room, room::Fit};
+use gpuckpt_control::Client;
+use gpuckpt_protocol::{Barrier, Failure, Reply, Request, State, Status, Step, Suspend};
+use std::{thread, time::Instant};
+
+/// A group of other processes.
+type Others = Procedure<fn(Step) -> Reply>;
+
+/// One of the two groups.
+pub struct Side<'a> {
+    /// A suspend or a resume.
+    pub request: Request,
+    /// Its processes, in order.
+    pub pids: &'a [u32],
+}
+
+/// What a swap has led to.
+pub struct Swapped {
+    /// The states of the group that has left, and of the one that has arrived.
+    pub statuses: [Vec<Status>; 2],
+    /// When the arriving group ran again.
+    pub arrived_at: Instant,
+}
+
+/// Suspends one group and resumes the other.
+pub fn swap(out: &Side, back: &Side, survey: Survey) -> Result<Swapped, Failure> {
+    let (mut leaving, mut arriving) = (Others::new(survey), Others::new(survey));
+    let mut all = [out.pids, back.pids].concat();
+    all.sort();
+    let join = |&pid: &u32| {
+        let (group, side) =
+            if out.pids.contains(&pid) { (&mut leaving, out) } else { (&mut arriving, back) };
+        group.group.join(&side.request, pid, side.pids, None)
+    };
+    let joined = all.iter().try_for_each(join);
+    let before = Vec::from_iter(back.pids.iter().filter_map(|&pid| Client::new(pid).status().ok()));
+    let exchanged = joined.and_then(|()| exchange(&mut leaving, &mut arriving));
+    let arrived_at = Instant::now();
+    // The one gives the room and the turn back before the other needs them.
+    if exchanged.is_err() {
+        arriving.undo(Others::leave_the_gpu);
+    }
+    let arrived = arriving.group.leave(exchanged);
+    let result = match &arrived {
+        Ok(_) => leaving.leave_the_gpu().map_err(|it| send_away_again(it, &before, survey)),
+        Err(failure) => Err(failure.clone()),
+    };
+    if result.is_err() {
+        leaving.undo(|this| this.up(&[]));
+    }
+    let left = leaving.group.leave(result)?;
+    Ok(Swapped { statuses: [left, arrived?], arrived_at })
+}
+
+/// Ends with the arriving group running, and the other's memory released.
+fn exchange(leaving: &mut Others, arriving: &mut Others) -> Result<(), Failure> {
+    room::claim_gpus(&mut arriving.group, &[], arriving.survey, false)?;
+    // Until it rests, an application can take any room.
+    let scratch = leaving.bring_to_rest()?.iter().map(|needs| needs.scratch_bytes).sum();
+    let fit = measure(arriving)?.without(scratch);
+    thread::scope(|scope| {
+        let release = scope.spawn(|| leaving.down_to(Barrier::Released, false));
+        let begun =
+            if fit.has_room_to_restore() { begin(arriving, &fit, &release) } else { Ok(()) };
+        release.join().expect("it does not panic").and(begun)
+    })?;
+    let mut fit = measure(arriving)?;
+    if fit.check().is_err() {
+        leaving.leave_the_gpu()?;
+        fit = measure(arriving)?;
+        fit.check()?;
+    }
+    arriving.restore(&fit, false)?;
+    arriving.up_to_running()
+}
+
+/// Comes as far as the room allows while the other group's `release` is under way.
+fn begin<T>(
+    arriving: &mut Others,
+    fit: &Fit,
+    release: &thread::ScopedJoinHandle<T>,
+) -> Result<(), Failure> {
+    arriving.restore(fit, false)?;
+    // One upload of everything is quicker than two.
+    if release.is_finished() { Ok(()) } else { arriving.restore(fit, true) }
+}
+
+/// Suspends the processes that have arrived as they were `before`, and says how that went.
+fn send_away_again(failure: Failure, before: &[Status], survey: Survey) -> Failure {
+    let away = Vec::from_iter(before.iter().filter(|status| status.state == State::Suspended));
+    let Some(first) = away.first() else { return failure };
+    let suspend =
+        Suspend { keep_context: first.context_kept, wake: first.wakes, ..Suspend::default() };
+    let pids = Vec::from_iter(away.iter().map(|status| status.pid));
+    let outcome = match carry_out(&Request::Suspend(suspend), &pids, None, survey) {
+        Ok(_) => "What had arrived is suspended again".into(),
+        Err(again) => format!("What has arrived cannot be suspended again: {again}"),
+    };
+    Failure { message: format!("{}. {outcome}", failure.message), ..failure }
+}
+
+fn measure(arriving: &mut Others) -> Result<Fit, Failure> {
+    Fit::measure(&mut arriving.group, Vec::new(), arriving.survey)
+}

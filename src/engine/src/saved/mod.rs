@@ -1,0 +1,7 @@
+//! What a cycle has taken off the GPU, and how it is put back.
+
+pub(crate) mod borrowings;
+pub(crate) mod footprint;
+pub(crate) mod host_blocks;
+pub(crate) mod saved_device;
+pub(crate) mod saved_memory;

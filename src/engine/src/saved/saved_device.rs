@@ -1,0 +1,264 @@
+//! One device's part of a cycle, and the way back of its blocks: from the keeper where it helps, and
+//! otherwise from the image.
+
+use crate::{
+    Cause, Delivery, Keeper, Traffic, UploadRequest,
+    block::Block,
+    timeline::{self, Running, Track},
+    transfer::{Transfer, buffers::Buffers},
+};
+use gpuckpt_cuda::{CallError, Code, Driver, Uuid};
+use parking_lot::Mutex;
+use std::{
+    os::fd::AsFd,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
+
+/// The driver frees a dead keeper's memory some time after the keeper's socket has closed.
+const KEEPERS_END: Duration = Duration::from_secs(5);
+/// A block is sparse if the image holds less than one part in this many of it.
+const SPARSE: usize = 16;
+const RETRY: Duration = Duration::from_millis(10);
+
+/// An order, by the places of its blocks.
+struct Pending {
+    places: Vec<usize>,
+    delivery: Box<dyn Delivery>,
+    stretch: Running,
+}
+
+pub(crate) struct SavedDevice {
+    /// In the order of their windows.
+    pub blocks: Vec<Block>,
+    pub transfer: Transfer,
+    pub gpu: Uuid,
+    /// What came of asking the keeper. After a failure it is not asked again in this command.
+    pub keepers_answer: Option<Result<(), String>>,
+    /// Orders whose memory the keeper may still be letting go of.
+    pub delivered: Vec<Box<dyn Delivery>>,
+    pending: Option<Pending>,
+    /// Until when the GPU may be full of a failed keeper's memory.
+    crowded_until: Option<Instant>,
+    /// That of the blocks that are back.
+    traffic: Traffic,
+}
+
+impl SavedDevice {
+    pub fn new(blocks: Vec<Block>, transfer: Transfer, gpu: Uuid) -> Self {
+        let (keepers_answer, delivered, pending, crowded_until, traffic) = Default::default();
+        Self { blocks, transfer, gpu, keepers_answer, delivered, pending, crowded_until, traffic }
+    }
+
+    /// The device memory that is neither there nor being made.
+    pub fn missing_bytes(&self) -> u64 {
+        let bytes = |block: &Block| block.window().len as u64;
+        let ordered = self.pending.iter().flat_map(|pending| &pending.places);
+        let released: u64 = self.blocks.iter().filter(|block| block.is_released()).map(bytes).sum();
+        released - ordered.map(|&place| bytes(&self.blocks[place])).sum::<u64>()
+    }
+
+    pub fn filled_bytes(&self) -> u64 {
+        self.traffic.raw
+    }
+
+    /// Shows the image to the keeper, or books a file's upload.
+    pub fn offer(&mut self, keeper: &dyn Keeper, buffers: &Buffers, restore_bytes: u64) {
+        let order = self.order_of(&self.choose(u64::MAX, Block::suits_the_keeper), self.gpu);
+        self.keepers_answer = match (self.transfer.file(), buffers.image.shared()) {
+            (Some(file), _) => keeper.book(&order, file, restore_bytes).err().map(Err),
+            (_, Some(image)) => Some(keeper.hold(&order, image, self.transfer.index())),
+            _ => Some(Err("the host has refused memory that can be shared".into())),
+        };
+    }
+
+    /// Takes over the upload of its file, if the keeper has begun that. Returns what the keeper sees
+    /// free on the GPU.
+    pub fn look_ahead(&mut self, keeper: &dyn Keeper) -> Option<u64> {
+        if self.has_given_up() {
+            return None;
+        }
+        if self.pending.is_none() && self.transfer.file().is_some() {
+            let places = self.choose(u64::MAX, Block::suits_the_keeper);
+            self.pending = self.start(places, self.gpu, |order| keeper.claim(order)).ok();
+        }
+        keeper.free_bytes(&self.gpu.to_string()).map_err(|why| self.give_up_the_keeper(why)).ok()?
+    }
+
+    /// Has the keeper begin on the blocks that it can bring to `gpu`, up to `limit` bytes in all.
+    pub fn order(&mut self, keeper: &dyn Keeper, gpu: Uuid, limit: u64) {
+        if let Some(elsewhere) = self.pending.take_if(|it| it.delivery.gpu() != gpu.to_string()) {
+            elsewhere.delivery.end();
+        }
+        let places = self.choose(limit, |block| block.suits_the_keeper() && block.is_released());
+        if self.pending.is_none() && !places.is_empty() && !self.has_given_up() {
+            match self.start(places, gpu, |order| keeper.order(order)) {
+                Ok(pending) => self.pending = Some(pending),
+                Err(why) => self.give_up_the_keeper(why),
+            }
+        }
+    }
+
+    /// Ends the orders, and waits until the keeper holds none of their memory.
+    pub fn end_orders(&mut self) {
+        let pending = self.pending.take().map(|pending| pending.delivery);
+        pending.into_iter().chain(self.delivered.drain(..)).for_each(Delivery::end);
+    }
+
+    /// Releases the blocks that are still on the GPU.
+    pub fn release(&mut self, driver: &Driver) -> Result<(), CallError> {
+        self.forget_contents();
+        self.blocks.iter_mut().try_for_each(|block| block.release(driver))?;
+        self.end_orders();
+        Ok(())
+    }
+
+    /// Brings blocks back, up to `limit` bytes in all.
+    pub fn fill(
+        &mut self,
+        keeper: Option<&dyn Keeper>,
+        buffers: &mut Buffers,
+        limit: u64,
+        copied: &AtomicU64,
+    ) -> Result<(), Cause> {
+        // What was ordered before the driver's restore had to leave room for that.
+        for _ in 0..2 {
+            keeper.inspect(|&keeper| self.order(keeper, self.gpu, limit));
+            self.collect(copied);
+        }
+        let (mut places, driver) = (self.choose(limit, |_| true), self.transfer.driver);
+        if places.is_empty() {
+            return Ok(());
+        }
+        places.sort();
+        let blocks = self.blocks.iter_mut().enumerate();
+        let chosen = blocks.filter(|(place, _)| places.binary_search(place).is_ok());
+        let mut chosen = Vec::from_iter(chosen.map(|(_, block)| block));
+        // A keeper that has not reported the end of its copies may still write to what it has made.
+        chosen
+            .iter_mut()
+            .filter(|block| block.is_foreign)
+            .try_for_each(|block| block.release(driver))?;
+        let windows = Vec::from_iter(chosen.iter().map(|block| block.window()));
+        let (chosen, crowded_until) = (Mutex::new(chosen), self.crowded_until);
+        let is_crowded = |error: &CallError| {
+            error.code == Code::OUT_OF_MEMORY
+                && crowded_until.is_some_and(|end| Instant::now() < end)
+        };
+        let traffic = self.transfer.upload(buffers, &windows, copied, |mapped_up_to| {
+            for block in chosen.lock().iter_mut() {
+                while let Err(error) = block.restore(driver) {
+                    is_crowded(&error).then(|| thread::sleep(RETRY)).ok_or(error)?;
+                }
+                mapped_up_to(block.window().end());
+            }
+            Ok(())
+        })?;
+        self.note_filled(&places, traffic);
+        Ok(())
+    }
+
+    /// Ends the way back, once every block is filled.
+    pub fn finish(&mut self, buffers: &mut Buffers) -> Result<Traffic, Cause> {
+        let verified = self.transfer.finish(buffers).inspect_err(|error| {
+            if self.traffic.by_keeper > 0 {
+                self.keepers_answer = Some(Err(error.to_string()));
+            }
+            self.forget_contents();
+        })?;
+        Ok(Traffic { verified, ..self.traffic })
+    }
+
+    /// Whether little of a block needs the link, as with a KV cache that is discarded.
+    fn is_sparse(&self, block: &Block) -> bool {
+        let window = block.window();
+        self.transfer.index().stored_bytes_in(window.range()) < window.len / SPARSE
+    }
+
+    /// The places of the `wanted` blocks that are not filled, and that fit in `limit` beside the rest.
+    /// The sparse ones come last, so that the link is busy from the start and under a short limit.
+    fn choose(&self, limit: u64, wanted: impl Fn(&Block) -> bool) -> Vec<usize> {
+        let mut room = limit.saturating_sub(self.traffic.raw);
+        let fits = |(_, block): &(usize, &Block)| {
+            let left = room.checked_sub(block.window().len as u64);
+            left.filter(|_| !block.is_filled && wanted(block))
+                .inspect(|&left| room = left)
+                .is_some()
+        };
+        let mut blocks = Vec::from_iter(self.blocks.iter().enumerate());
+        blocks.sort_by_cached_key(|(_, block)| self.is_sparse(block));
+        blocks.into_iter().filter(fits).map(|(place, _)| place).collect()
+    }
+
+    fn order_of(&self, places: &[usize], gpu: Uuid) -> UploadRequest {
+        let blocks = places.iter().map(|&place| self.blocks[place].shape()).collect();
+        UploadRequest { image: self.transfer.image_id(), gpu: gpu.to_string(), blocks }
+    }
+
+    fn start(
+        &self,
+        places: Vec<usize>,
+        gpu: Uuid,
+        ask: impl FnOnce(&UploadRequest) -> Result<Box<dyn Delivery>, String>,
+    ) -> Result<Pending, String> {
+        let stretch = timeline::begin(Track::Keeper(self.transfer.device), "order", 0);
+        ask(&self.order_of(&places, gpu)).map(|delivery| Pending { places, delivery, stretch })
+    }
+
+    fn collect(&mut self, copied: &AtomicU64) {
+        let Some(Pending { places, mut delivery, stretch }) = self.pending.take() else { return };
+        let (driver, mut counted) = (self.transfer.driver, 0);
+        let mut blocks = places.iter();
+        let imported = driver.in_context(self.transfer.context, || {
+            loop {
+                let parcel = delivery.next().map_err(Cause::Keeper)?;
+                for (descriptor, &place) in parcel.descriptors.iter().zip(&mut blocks) {
+                    self.blocks[place].import(driver, descriptor.as_fd())?;
+                }
+                copied.fetch_add(parcel.copied.saturating_sub(counted), Relaxed);
+                counted = counted.max(parcel.copied);
+                match parcel.done {
+                    Some(traffic) if blocks.len() == 0 => return Ok(traffic),
+                    Some(_) => return Err(Cause::Keeper("it has left blocks out".into())),
+                    None => {}
+                }
+            }
+        });
+        match imported {
+            Ok(traffic) => {
+                stretch.end_after(traffic.keeper_time, traffic.sent);
+                self.note_filled(&places, traffic);
+                self.delivered.push(delivery);
+                self.keepers_answer = Some(Ok(()));
+            }
+            Err(error) => {
+                copied.fetch_sub(counted, Relaxed);
+                delivery.end();
+                self.give_up_the_keeper(error.to_string());
+            }
+        }
+    }
+
+    fn has_given_up(&self) -> bool {
+        matches!(self.keepers_answer, Some(Err(_)))
+    }
+
+    fn give_up_the_keeper(&mut self, why: String) {
+        tracing::info!("the resume goes on without the keeper: {why}");
+        self.keepers_answer = Some(Err(why));
+        self.crowded_until = Some(Instant::now() + KEEPERS_END);
+    }
+
+    fn note_filled(&mut self, places: &[usize], traffic: Traffic) {
+        places.iter().for_each(|&place| self.blocks[place].is_filled = true);
+        let streams = self.traffic.streams.max(traffic.streams);
+        self.traffic.add(traffic);
+        self.traffic.streams = streams;
+    }
+
+    fn forget_contents(&mut self) {
+        self.blocks.iter_mut().for_each(|block| block.is_filled = false);
+        self.traffic = Traffic::default();
+    }
+}

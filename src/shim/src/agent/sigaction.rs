@@ -1,0 +1,121 @@
+//! `sigaction` and `signal`, hooked so that a library's handler does not displace a trigger's. The
+//! program is shown the default action in the place of our handler, and gets our handler back by setting it.
+//!
+//! Programs call these in signal handlers and between `fork` and `exec`. So for a signal that is no
+//! trigger, nothing here allocates or takes a lock.
+
+use crate::{
+    agent::{
+        handler_owner::{self, Owner},
+        signal_name::Signal,
+        signals,
+        triggers::{self, Trigger},
+    },
+    contained,
+    interpose::lookup::Next,
+    ptr::Ptr,
+};
+use libc::{c_int, c_void, sighandler_t};
+
+type Sigaction = unsafe extern "C" fn(c_int, *const libc::sigaction, *mut libc::sigaction) -> c_int;
+type SignalFunction = unsafe extern "C" fn(c_int, sighandler_t) -> sighandler_t;
+
+static NEXT_SIGACTION: Next = Next::new(c"sigaction");
+static NEXT_SIGNAL: Next = Next::new(c"signal");
+
+/// Finds the functions that ours hide, while no signal handler can be the caller.
+pub fn chain() {
+    NEXT_SIGACTION.get();
+    NEXT_SIGNAL.get();
+}
+
+/// `sigaction` without the hook.
+///
+/// # Safety
+/// As for `sigaction`.
+pub unsafe fn real_sigaction(
+    number: c_int,
+    new: *const libc::sigaction,
+    old: *mut libc::sigaction,
+) -> c_int {
+    // SAFETY: the C library has the function, with this signature. The caller vouches for the rest.
+    unsafe { std::mem::transmute::<*mut c_void, Sigaction>(NEXT_SIGACTION.get())(number, new, old) }
+}
+
+// SAFETY: here and below, the function keeps the contract of the one whose name it takes.
+#[cfg_attr(not(test), unsafe(no_mangle))]
+#[cfg_attr(test, expect(dead_code))]
+unsafe extern "C" fn sigaction(
+    number: c_int,
+    new: Ptr<libc::sigaction>,
+    old: Ptr<libc::sigaction>,
+) -> c_int {
+    let outcome = new.get().map_or(Outcome::Installed, |action| outcome(number, action));
+    let new = if matches!(outcome, Outcome::Installed) { new.as_raw() } else { std::ptr::null() };
+    // SAFETY: the caller's arguments go on as they came, or without the new action.
+    let result = unsafe { real_sigaction(number, new, old.as_raw()) };
+    if result == 0 && old.get().is_ok_and(|old| old.sa_sigaction == triggers::own_handler()) {
+        let _ = old.set(signals::empty_action());
+    }
+    if let Outcome::Trigger(trigger) = outcome {
+        trigger.install();
+    }
+    result
+}
+
+#[cfg_attr(not(test), unsafe(no_mangle))]
+#[cfg_attr(test, expect(dead_code))]
+unsafe extern "C" fn signal(number: c_int, handler: sighandler_t) -> sighandler_t {
+    let action = libc::sigaction {
+        sa_sigaction: handler,
+        sa_flags: libc::SA_RESTART,
+        ..signals::empty_action()
+    };
+    let old = match outcome(number, action) {
+        // SAFETY: the C library has the function, and the caller's arguments go on as they came.
+        Outcome::Installed => unsafe {
+            std::mem::transmute::<*mut c_void, SignalFunction>(NEXT_SIGNAL.get())(number, handler)
+        },
+        Outcome::SetAside => libc::SIG_DFL,
+        Outcome::Trigger(trigger) => {
+            let old = Signal(number).action().map_or(libc::SIG_DFL, |old| old.sa_sigaction);
+            trigger.install();
+            old
+        }
+    };
+    if old == triggers::own_handler() { libc::SIG_DFL } else { old }
+}
+
+/// What becomes of an action that the program sets.
+enum Outcome {
+    Installed,
+    /// The trigger stays.
+    SetAside,
+    /// It is the default action, for which this trigger stands.
+    Trigger(&'static Trigger),
+}
+
+fn outcome(number: c_int, action: libc::sigaction) -> Outcome {
+    contained(Outcome::Installed, || {
+        let is_crash_reporter = handler_owner::is_crash_reporter(number, &action);
+        let Some(trigger) = triggers::trigger_for(Signal(number)) else {
+            return Outcome::Installed;
+        };
+        let owner = match action.sa_sigaction {
+            // Whoever had set a handler puts the old one back, and may now be unloaded.
+            old if [libc::SIG_DFL, triggers::own_handler()].contains(&old) => {
+                return if trigger.meet_default() {
+                    Outcome::Trigger(trigger)
+                } else {
+                    Outcome::Installed
+                };
+            }
+            libc::SIG_IGN => Owner::Application,
+            _ if is_crash_reporter => Owner::CrashReporter,
+            // A handler that installs itself again must not wait for the loader's lock.
+            handler if trigger.plugins_handler() == Some(handler) => Owner::Plugin,
+            handler => handler_owner::of(handler),
+        };
+        if trigger.meet_handler(&action, owner) { Outcome::SetAside } else { Outcome::Installed }
+    })
+}

@@ -1,0 +1,55 @@
+//! Who else could have changed a snapshot. Whoever can change CRIU's images decides what runs as root.
+
+use crate::{Folder, Manifest};
+use gpuckpt_host::{OpenFolder, Writer};
+use gpuckpt_protocol::units::plain;
+use nix::unistd::{Group, User};
+use std::path::{Path, PathBuf};
+
+/// Says who, other than root and the caller, can change which part of a snapshot.
+///
+/// The server's own user has its GPU images, whose bytes only ever reach that user's processes.
+pub fn other_writer(folder: &Folder, manifest: &Manifest) -> Option<String> {
+    let top = OpenFolder::open_to_read(&folder.0).ok()?.changeable;
+    let found = top.or_else(|| writer_of(folder.manifest())).or_else(|| {
+        let is_other = |(writer, path): &(Writer, PathBuf)| {
+            !path.starts_with(folder.gpu()) || *writer != Writer::User(manifest.owner.0)
+        };
+        let parts = Folder::PARTS.map(|part| folder.0.join(part));
+        let files = parts.iter().flat_map(|part| part.read_dir().into_iter().flatten().flatten());
+        parts
+            .iter()
+            .cloned()
+            .chain(files.map(|file| file.path()))
+            .filter_map(writer_of)
+            .find(is_other)
+    });
+    found.map(|(writer, path)| describe_writer(writer, &path))
+}
+
+/// That of a file, and if it is a link, of its target too.
+fn writer_of(path: PathBuf) -> Option<(Writer, PathBuf)> {
+    if let Some(writer) = Writer::of(&rustix::fs::lstat(&path).ok()?) {
+        return Some((writer, path));
+    }
+    let target = path.is_symlink().then(|| path.canonicalize().ok())??;
+    OpenFolder::open_to_read(target.parent()?).ok()?.changeable.or_else(|| writer_of(target))
+}
+
+/// Such as `user nobody (65534) can change "/srv"`.
+pub fn describe_writer(writer: Writer, path: &Path) -> String {
+    let named = |kind, id, name: Option<String>| match name {
+        Some(name) => format!("{kind} {} ({id})", plain(&name)),
+        None => format!("{kind} {id}"),
+    };
+    let who = match writer {
+        Writer::User(id) => {
+            named("user", id, User::from_uid(id.into()).ok().flatten().map(|it| it.name))
+        }
+        Writer::Group(id) => {
+            named("group", id, Group::from_gid(id.into()).ok().flatten().map(|it| it.name))
+        }
+        Writer::Anyone => "every user".into(),
+    };
+    format!("{who} can change {path:?}")
+}
