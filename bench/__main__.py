@@ -7,9 +7,23 @@ import platform
 import subprocess
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
-from bench import cold_start, cycles, discard, disk, link, overhead, savings, swap, tables
+from bench import (
+    cold_start,
+    cycles,
+    discard,
+    disk,
+    engine_tables,
+    engines,
+    link,
+    overhead,
+    preemption,
+    savings,
+    swap,
+    tables,
+)
 from bench.workloads import ROWS
 from tools.devkit.cuda import Cuda, CudaError
 
@@ -29,10 +43,15 @@ def machine() -> cycles.Json:
 def main() -> None:
     others = {**overhead.MEASUREMENTS, **savings.MEASUREMENTS}
     others |= {"cold_start": cold_start.measure, "disk": disk.measure, "swap": swap.measure}
-    others["discard"] = discard.measure
-    known = [*ROWS, *others]
+    others |= {"discard": discard.measure, "preemption": preemption.measure}
+    known = [*engines.ROWS, *ROWS, *others]
     parser = argparse.ArgumentParser("python3 -m bench", description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(known)} (default: all)")
+    parser.add_argument(
+        "rows",
+        nargs="*",
+        metavar="ROW",
+        help=f"{', '.join(known)} (default: all whose engine is installed)",
+    )
     parser.add_argument("--cycles", type=int, default=4, help="for gpuckpt (default: 4)")
     parser.add_argument("--stock-cycles", type=int, default=2, help="0 skips it (default: 2)")
     parser.add_argument(
@@ -46,6 +65,9 @@ def main() -> None:
             parser.error(f"there is no file {file}")
     if unknown := set(arguments.rows) - set(known):
         parser.error(f"no row {', '.join(sorted(unknown))}; there are {', '.join(known)}")
+    missing = set(engines.ROWS) - set(engines.installed())
+    if absent := missing & set(arguments.rows):
+        parser.error(f"{', '.join(sorted(absent))} is not installed")
     if arguments.cycles < 2 or arguments.stock_cycles < 0:
         parser.error("--cycles must be at least 2, and --stock-cycles at least 0")
     try:
@@ -56,7 +78,7 @@ def main() -> None:
     except (OSError, CudaError) as error:
         sys.exit(f"bench: this needs an NVIDIA GPU, its driver and nvidia-smi: {error}")
 
-    failed, rows = [], arguments.rows or known
+    failed, rows = [], arguments.rows or [row for row in known if row not in missing]
     if arguments.weights:
         others["real_weights"] = lambda: savings.real_weights(arguments.weights)
         rows = [*rows, "real_weights"]
@@ -66,14 +88,21 @@ def main() -> None:
             if row in ROWS:
                 counts = arguments.cycles, arguments.stock_cycles
                 results["rows"][row] = cycles.measure(cu, row, *counts)
+            elif row in engines.ROWS:
+                results.setdefault("engines", {})[row] = {}
+                engines.measure(row, results["engines"][row])
             else:
                 results[row] = others[row]()
-        except (RuntimeError, CudaError) as error:
-            print(f"bench: {row} failed: {error}", file=sys.stderr)
+        except Exception:
+            print(f"bench: {row} failed: {traceback.format_exc()}", file=sys.stderr)
             failed.append(row)
-        rounded = json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 6))
-        arguments.out.write_text(json.dumps(rounded, indent=1) + "\n")
-    print(tables.markdown(results))
+        finally:
+            rounded = json.loads(json.dumps(results), parse_float=lambda it: round(float(it), 6))
+            arguments.out.write_text(json.dumps(rounded, indent=1) + "\n")
+    if "engines" in results:
+        print(engine_tables.markdown(results))
+    if not set(rows) <= set(engines.ROWS):
+        print(tables.markdown(results))
     if failed:
         sys.exit(f"bench: these rows failed: {', '.join(failed)}")
 

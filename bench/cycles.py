@@ -46,7 +46,10 @@ def by_driver(cu: Cuda, action: str, pid: int) -> Json:
 
 def by_gpuckpt(action: str, pid: int) -> Json:
     """The command, timed from its start to its exit."""
-    seconds, status = timed(gpuckpt, action, pid)
+    return sample_of(action, *timed(gpuckpt, action, pid))
+
+
+def sample_of(action: str, seconds: float, status: Json) -> Json:
     last = status[f"last_{action}"]
     phases = {phase["name"]: phase["seconds"] for phase in last["phases"]}
     return {**last, "seconds": seconds, "phases": phases, "image_bytes": status["image_bytes"]}

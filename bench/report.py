@@ -1,56 +1,51 @@
-"""Rewrite the tables and the chart in docs/ from bench/results.json. The chart needs matplotlib.
+"""Rewrite the tables and the chart in docs/ from the stored results. The chart needs matplotlib.
 
 Usage: python3 -m bench.report
 """
 
 import json
 
-from bench import tables
+from bench import engine_tables, tables
 from bench.cycles import Json
 from tools.devkit.product import ROOT
 
-RESULTS, PAGE = ROOT / "bench/results.json", ROOT / "docs/benchmarks.md"
-START, END = "<!-- Made by bench/report.py -->\n", "<!-- End -->\n"
+ENGINES, RESULTS = ROOT / "bench/engines.json", ROOT / "bench/results.json"
+PAGE = ROOT / "docs/reference/benchmarks.md"
+END = "<!-- End -->\n"
+PEER, OURS = "#9aa0a6", "#1a73e8"
 
 
-def page(results: Json) -> str:
-    """The page, with these figures between its markers."""
-    before, rest = PAGE.read_text().split(START)
-    return f"{before}{START}\n{tables.markdown(results)}\n{END}{rest.split(END)[1]}"
+def page() -> str:
+    """The page, with each file's figures between its markers."""
+    text = PAGE.read_text()
+    for file, markdown in ((ENGINES, engine_tables.markdown), (RESULTS, tables.markdown)):
+        start = f"<!-- Made by bench/report.py from {file.name} -->\n"
+        before, rest = text.split(start)
+        figures = markdown(json.loads(file.read_text()))
+        text = f"{before}{start}\n{figures}\n{END}{rest.split(END, 1)[1]}"
+    return text
 
 
-def draw(results: Json) -> None:
+def draw(vllm: Json) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    rows = {name: row for name, row in results["rows"].items() if "stock" in row}
-    figure = Figure(figsize=(9, 0.54 * len(rows) + 1.2), layout="constrained")
+    ways = dict(engine_tables.ways("vllm", vllm))
+    labels = [label.replace("`", "") for label in ways]
+    colours = [OURS if label in engine_tables.OUR_WAYS.values() else PEER for label in ways]
+    figure = Figure(figsize=(9, 0.36 * len(ways) + 1.3), layout="constrained")
+    figure.suptitle("vLLM with an 8B model, after traffic has filled its KV cache")
     panels = figure.subplots(1, 2, sharey=True)
-    for panel, action, title in zip(
-        panels, ("suspend", "resume"), ("Repeated suspend", "Resume"), strict=True
-    ):
-        for tool, label, shift, colour in (
-            ("stock", "stock driver", -0.28, "#9aa0a6"),
-            ("gpuckpt", "gpuckpt", 0, "#1a73e8"),
-            ("keeper", "with the keeper", 0.28, "#e8710a"),
-        ):
-            seconds = {
-                index + shift: row[tool][action]["seconds"]
-                for index, row in enumerate(rows.values())
-                if tool in row
-            }
-            bars = panel.barh([*seconds], [*seconds.values()], 0.28, color=colour, label=label)
-            panel.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
-        panel.set(title=title, xlabel="seconds", xmargin=0.12)
+    for panel, action in zip(panels, ("suspend", "resume"), strict=True):
+        bars = panel.barh(labels, [way[action]["seconds"] for way in ways.values()], color=colours)
+        panel.bar_label(bars, fmt="%.2f", padding=2, fontsize=9)
+        panel.set(title=action.capitalize(), xlabel="seconds", xmargin=0.14)
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(rows)), rows)
     panels[0].invert_yaxis()
-    panels[1].legend(frameon=False, loc="upper right")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "gpuckpt"}):
         figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None})
 
 
 if __name__ == "__main__":
-    measured = json.loads(RESULTS.read_text())
-    PAGE.write_text(page(measured))
-    draw(measured)
+    PAGE.write_text(page())
+    draw(json.loads(ENGINES.read_text())["engines"]["vllm"])

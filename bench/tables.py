@@ -126,12 +126,30 @@ def overheads(results: Json) -> Iterator[list[str]]:
         yield [f"A token, {mode}", *times, added]
 
 
+def preemption(results: Json) -> Iterator[list[str]]:
+    for key, label in (
+        ("fresh", "Was never suspended"),
+        ("keep_context", "Was cycled with `--keep-context`"),
+        ("gpuckpt", "Was restored by gpuckpt"),
+        ("stock", "Was restored by the stock driver"),
+    ):
+        if waits := results.get("preemption"):
+            yield [label, f"{1000 * waits[key]:.1f} ms"]
+
+
+def machine(results: Json) -> str:
+    host, link = results["machine"], results["link"]
+    return (
+        f"{host['gpu']}, driver {host['driver']}, {host['cores']} cores, "
+        f"Linux {host['kernel']}. The link ran at {link['up_gb_per_s']:.1f} GB/s up and "
+        f"{link['down_gb_per_s']:.1f} GB/s down.\n"
+    )
+
+
 def markdown(results: Json) -> str:
-    machine, link, rows = results["machine"], results["link"], results["rows"].items()
+    link, rows = results["link"], results["rows"].items()
     parts = [
-        f"{machine['gpu']}, driver {machine['driver']}, {machine['cores']} cores, "
-        f"Linux {machine['kernel']}. The link ran at {link['up_gb_per_s']:.1f} GB/s up and "
-        f"{link['down_gb_per_s']:.1f} GB/s down.\n",
+        machine(results),
         table(
             "Seconds, stock driver → gpuckpt",
             ["Row", "First suspend", "Repeated suspend", "Resume", "Doubleword's method alone"],
@@ -180,6 +198,11 @@ def markdown(results: Json) -> str:
             cold_starts(results),
         ),
         table("The cost of preloading", ["", "Plain", "Preloaded", "Added"], overheads(results)),
+        table(
+            "A tiny kernel beside another process's kernel of 100 ms",
+            ["The other process", "The tiny kernel takes"],
+            preemption(results),
+        ),
     ]
     if disk := results.get("disk"):
         read, ceiling = disk["read_gb_per_s"], disk["disk_gb_per_s"]
