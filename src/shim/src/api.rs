@@ -1,13 +1,13 @@
 //! The functions of `include/gpuckpt.h`.
 
 use crate::{
-    agent::{
+    agent::{commands, report},
+    base::{contained, ptr::Ptr},
+    callbacks::{self, Callbacks, Suspension, Verdict},
+    gate::{
+        self,
         alarm::{IsInTheWay, Way},
-        callbacks::{self, Callbacks, Suspension, Verdict},
-        commands,
     },
-    contained,
-    ptr::Ptr,
     runtime, settings,
 };
 use gpuckpt_control::{Absence, Client, ClientError};
@@ -216,7 +216,7 @@ extern "C" fn gpuckpt_remove_callbacks(id: u64, reply: Ptr<*mut c_char>) -> c_in
 
 fn own() -> Result<&'static runtime::Runtime, Failure> {
     let failure = match runtime::get() {
-        Some(runtime) if runtime::is_active() => return Ok(runtime),
+        Some(runtime) if gate::is_active() => return Ok(runtime),
         Some(_) => Failure::refusal(
             "it was forked after CUDA had started, and has no GPU memory; give its parent's pid",
         ),
@@ -229,7 +229,7 @@ fn own() -> Result<&'static runtime::Runtime, Failure> {
 /// The state of process `pid`, where 0 is the calling one.
 fn reach(pid: c_int) -> Result<Status, Failure> {
     match pid.cast_unsigned() {
-        pid if pid == 0 || pid == std::process::id() => own().map(runtime::Runtime::status),
+        pid if pid == 0 || pid == std::process::id() => own().map(report::current),
         pid => Client::new(pid).status().map_err(|error| Failure::from(error).of(pid)),
     }
 }

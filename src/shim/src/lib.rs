@@ -1,22 +1,35 @@
 //! `libgpuckpt.so`: preloaded into a CUDA program, it lets the program be suspended and resumed.
 //!
-//! `interpose` catches a driver call and passes it through the gate, to the driver or to one of the
-//! `hooks`. `agent` takes commands from the socket and from signals. `runtime` starts at `cuInit`.
+//! `interpose` catches a driver call and passes it through the `gate`, to the driver or to one of the
+//! `hooks`. `agent` takes commands from the socket and from `signals`. The `runtime` starts at `cuInit`.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
 compile_error!("gpuckpt needs x86-64 Linux with glibc");
 
-mod agent;
-mod api;
-mod hooks;
-mod interpose;
-mod ptr;
+// A module imports only from the groups above its own, and a test keeps it so.
+mod base;
+
+mod libcuda;
 mod runtime;
 mod settings;
 
-use agent::{handler_owner, sigaction, spare_descriptors, triggers};
+mod signals;
+
+mod callbacks;
+
+mod gate;
+
+mod agent;
+
+mod api;
+mod hooks;
+
+mod interpose;
+
+use agent::spare_descriptors;
+use base::contained;
 use interpose::host_maps;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use signals::{handler_owner, sigaction, triggers};
 
 // glibc takes the loader's lock in this function, and a parked thread may hold that lock. Hidden, the
 // weak symbol is null, so std registers thread destructors through a pthread key.
@@ -45,14 +58,4 @@ extern "C" fn on_load() {
             triggers::install();
         }
     });
-}
-
-/// Keeps a panic from crossing into the application, which gets `fallback` instead.
-fn contained<T>(fallback: T, work: impl FnOnce() -> T) -> T {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or(fallback)
-}
-
-/// Prints one line for the user, whatever the log level.
-fn say(line: impl std::fmt::Display) {
-    let _ = rustix::io::write(rustix::stdio::stderr(), format!("gpuckpt: {line}\n").as_bytes());
 }

@@ -1,6 +1,6 @@
 //! The `GPUCKPT_*` variables. A bad one gets a line on stderr, and its default.
 
-use crate::{agent::signal_name::Signal, say};
+use crate::base::{say, signal_name::Signal};
 use gpuckpt_control::Target;
 use gpuckpt_engine::{Config, KeepImage, Remap};
 use gpuckpt_protocol::{Suspend, units};

@@ -2,14 +2,16 @@
 
 use crate::{
     agent::{
-        alarm::Way,
+        commander::Commander,
         hand_over,
         member::{Member, Terms},
-        report, sharing, signals,
+        report, sharing,
         spare_descriptors::Lease,
     },
-    contained,
+    base::contained,
+    gate::alarm::Way,
     runtime::{self, Runtime},
+    signals::events,
 };
 use gpuckpt_control::{Absence, Answer, Caller, ClientError};
 use gpuckpt_coordinator::{Choice, Steps, ask_nvidia_smi, carry_out, choose, with_room};
@@ -26,21 +28,21 @@ pub fn answer(request: Request, caller: &mut Caller) -> Answer {
 
 fn answer_in(runtime: &'static Runtime, request: Request, caller: &mut Caller) -> Answer {
     Answer::from(match request {
-        Request::Status => Reply::Status(runtime.status()),
+        Request::Status => Reply::Status(report::current(runtime)),
         Request::Signal { root, request } => {
-            signals::note_relayed(root, *request);
-            Reply::Status(runtime.status())
+            events::note_relayed(root, *request);
+            Reply::Status(report::current(runtime))
         }
         Request::StepAside => {
             // A dump by CRIU follows, and its snapshot needs the image files as they are.
             gpuckpt_engine::keep_image_files();
-            Reply::Status(runtime.status())
+            Reply::Status(report::current(runtime))
         }
         Request::Inspect => Reply::Inspection(report::inspection(runtime)),
         Request::Trace => Reply::Trace(gpuckpt_engine::timeline::take()),
         Request::Join { request, party } => {
-            match Member::join(runtime, &request, party, &Terms::default()) {
-                Ok(member) => follow(member, Reply::Status(runtime.status()), caller),
+            match Member::join(runtime, &Commands, &request, party, &Terms::default()) {
+                Ok(member) => follow(member, Reply::Status(report::current(runtime)), caller),
                 Err(failure) => Reply::Error(failure),
             }
         }
@@ -48,14 +50,14 @@ fn answer_in(runtime: &'static Runtime, request: Request, caller: &mut Caller) -
         Request::Reshare(loan) => return sharing::lend_again(runtime, loan, caller.pid),
         Request::Unshare(loan) => {
             sharing::take_back(runtime, loan, caller.pid);
-            Reply::Status(runtime.status())
+            Reply::Status(report::current(runtime))
         }
         Request::Detach => {
             runtime.memory.borrower_detached(caller.pid);
-            Reply::Status(runtime.status())
+            Reply::Status(report::current(runtime))
         }
         lock @ Request::Lock { hand_over: true, .. } => {
-            hand_over::lock_for(caller, &lock).map_or_else(Reply::Error, Reply::Status)
+            hand_over::lock_for(&Commands, caller, &lock).map_or_else(Reply::Error, Reply::Status)
         }
         command => on_itself(&command).map_or_else(Reply::Error, Reply::Status),
     })
@@ -98,20 +100,28 @@ pub fn for_application(
     })
 }
 
-/// Carries out a command of the process's own accord. `None` if it is no longer `wanted` once no
-/// other command holds the process.
-pub fn unasked(
-    request: &Request,
-    pids: &[u32],
-    wanted: impl Fn() -> bool,
-) -> Option<Result<(), Failure>> {
-    let was_wanted = Cell::new(true);
-    let wanted = || {
-        was_wanted.set(wanted());
-        was_wanted.get()
-    };
-    let result = coordinate(request, pids, &Terms { wanted: Some(&wanted), way: None });
-    was_wanted.get().then(|| result.map(drop))
+/// Carries out the commands that the agent's own threads give.
+pub struct Commands;
+
+impl Commander for Commands {
+    fn on_itself(&self, request: &Request) -> Result<Status, Failure> {
+        on_itself(request)
+    }
+
+    fn unasked(
+        &self,
+        request: &Request,
+        pids: &[u32],
+        wanted: &dyn Fn() -> bool,
+    ) -> Option<Result<(), Failure>> {
+        let was_wanted = Cell::new(true);
+        let wanted = || {
+            was_wanted.set(wanted());
+            was_wanted.get()
+        };
+        let result = coordinate(request, pids, &Terms { wanted: Some(&wanted), way: None });
+        was_wanted.get().then(|| result.map(drop))
+    }
 }
 
 /// Carries out a signal's command, on this process and on the tree of `root` if there is one.
@@ -144,7 +154,7 @@ fn coordinate(request: &Request, pids: &[u32], terms: &Terms) -> Result<Vec<Stat
     let _descriptors = Lease::new();
     let local = |request: &Request, party| {
         let runtime = runtime::get().ok_or(Failure::from(ClientError::from(Absence::NoCuda)))?;
-        let mut member = Member::join(runtime, request, party, terms)?;
+        let mut member = Member::join(runtime, &Commands, request, party, terms)?;
         Ok(Box::new(move |step| member.take(step)) as Steps)
     };
     carry_out(request, pids, Some(&local), ask_nvidia_smi)

@@ -4,9 +4,9 @@
 //! somewhere else. So the memory leaves during `lock`, and a thread waits here for the rest.
 
 use crate::{
-    agent::commands,
-    contained,
-    runtime::{self, Runtime},
+    agent::commander::Commander,
+    base::{contained, spawn},
+    runtime::Runtime,
 };
 use gpuckpt_control::{Caller, Target, knock};
 use gpuckpt_cuda::ProcessState;
@@ -23,9 +23,13 @@ const RETRY: Duration = Duration::from_secs(1);
 /// Carries out a `lock` that hands over, and undoes it if `caller` has not waited for its end.
 ///
 /// CRIU kills the tool when its timeout runs out, and nobody would then unlock the process.
-pub fn lock_for(caller: &Caller, lock: &Request) -> Result<Status, Failure> {
+pub fn lock_for(
+    commander: &dyn Commander,
+    caller: &Caller,
+    lock: &Request,
+) -> Result<Status, Failure> {
     let start = Instant::now();
-    let status = commands::on_itself(lock)?;
+    let status = commander.on_itself(lock)?;
     if !caller.has_gone() {
         return Ok(status);
     }
@@ -34,19 +38,19 @@ pub fn lock_for(caller: &Caller, lock: &Request) -> Result<Status, Failure> {
          so raise CRIU's --timeout, which is 10 s by default",
         start.elapsed()
     );
-    commands::on_itself(&Request::resume(None))
+    commander.on_itself(&Request::resume(None))
 }
 
 /// Watches the process until it is back, which ends the cycle of this number.
-pub fn watch(runtime: &'static Runtime, cycle: u64) {
+pub fn watch(runtime: &'static Runtime, commander: &'static dyn Commander, cycle: u64) {
     let name = Target::own_socket_name().unwrap_or_default();
-    let wait = move || contained((), || await_unlock(runtime, cycle, &name));
-    if let Err(error) = runtime::spawn("gpuckpt-watch", wait) {
+    let wait = move || contained((), || await_unlock(runtime, commander, cycle, &name));
+    if let Err(error) = spawn("gpuckpt-watch", wait) {
         tracing::warn!("after an unlock from outside, run `gpuckpt resume`: {error}");
     }
 }
 
-fn await_unlock(runtime: &Runtime, cycle: u64, socket_name: &str) {
+fn await_unlock(runtime: &Runtime, commander: &dyn Commander, cycle: u64, socket_name: &str) {
     loop {
         // This waits for the unlock. A thread that polled could be frozen in the middle of a
         // question to the very thread that the plugin has to talk to.
@@ -64,7 +68,7 @@ fn await_unlock(runtime: &Runtime, cycle: u64, socket_name: &str) {
             continue;
         }
         gpuckpt_engine::keep_image_files();
-        match commands::on_itself(&Request::resume(None)) {
+        match commander.on_itself(&Request::resume(None)) {
             Err(failure) if !failure.harmed => thread::sleep(RETRY),
             _ => return,
         }

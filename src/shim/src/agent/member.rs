@@ -2,14 +2,13 @@
 
 use crate::{
     agent::{
-        alarm::{self, Alarm, Way},
-        callbacks::{self, Due, Suspension},
-        hand_over, report,
-        room::HeldRoom,
-        spare_descriptors::Lease,
-        wake,
+        commander::Commander, hand_over, report, room::HeldRoom, spare_descriptors::Lease, wake,
     },
-    interpose::polling,
+    callbacks::{self, Due, Suspension},
+    gate::{
+        alarm::{self, Alarm, Way},
+        polling,
+    },
     runtime::Runtime,
     settings,
 };
@@ -33,6 +32,7 @@ pub struct Terms<'a> {
 /// If this is dropped before it has left, the process finishes the command by itself.
 pub struct Member {
     runtime: &'static Runtime,
+    commander: &'static dyn Commander,
     /// `None` once it has left.
     session: Option<Session>,
     /// It comes after the session, and so is dropped after that has settled.
@@ -53,6 +53,7 @@ pub struct Member {
 impl Member {
     pub fn join(
         runtime: &'static Runtime,
+        commander: &'static dyn Commander,
         request: &Request,
         party: Vec<u32>,
         terms: &Terms,
@@ -112,7 +113,7 @@ impl Member {
                 wake::check_is_possible()?;
             }
             if alarm != Alarm::None {
-                wake::start(runtime);
+                wake::start(runtime, commander);
             }
             alarm::set(alarm, terms.way);
         }
@@ -131,6 +132,7 @@ impl Member {
         let has_callbacks = session.stops_the_application() && callbacks::begin_suspend();
         Ok(Self {
             runtime,
+            commander,
             session: Some(session),
             room: HeldRoom::default(),
             descriptors: Some(descriptors),
@@ -244,7 +246,7 @@ impl Member {
             due.run(settings::get().engine.timeout);
         }
         if self.hands_over && now.driver_locked && error.is_none() {
-            hand_over::watch(self.runtime, now.cycles);
+            hand_over::watch(self.runtime, self.commander, now.cycles);
         }
         let mut status = Status { wakes, ..report::status(self.runtime, now) };
         status.last_error = error.map(|error| format!("{error}. {}", status.outcome()));

@@ -1,6 +1,6 @@
 //! Comes before each call that shares memory, since the driver will not share what the keeper made.
 
-use crate::{interpose::gate, runtime};
+use crate::{gate, runtime};
 use gpuckpt_cuda::{Code, CuResult, MemHandle, Span};
 use gpuckpt_engine::{Foreign, Memory};
 

@@ -1,13 +1,14 @@
 //! Puts what the engine knows into the control protocol's terms.
 
 use crate::{
-    agent::{
+    callbacks,
+    gate::{
+        self,
         alarm::{self, Alarm},
-        callbacks, triggers,
     },
-    interpose::gate,
     runtime::Runtime,
     settings,
+    signals::triggers,
 };
 use gpuckpt_cuda::{ProcessState, Span};
 use gpuckpt_engine::{self as engine, Inventory, LifecycleStatus, Memory};
@@ -31,6 +32,11 @@ fn totals(memory: &Memory) -> (u64, u64, bool) {
         );
     }
     *LATEST.lock()
+}
+
+/// The process's status at this moment.
+pub fn current(runtime: &Runtime) -> Status {
+    status(runtime, runtime.lifecycle.status())
 }
 
 pub fn status(runtime: &Runtime, now: LifecycleStatus) -> Status {
@@ -103,7 +109,7 @@ fn timing(report: engine::Report) -> Timing {
 }
 
 pub fn inspection(runtime: &Runtime) -> Inspection {
-    let status = runtime.status();
+    let status = current(runtime);
     let Inventory { mut tracked, mut left, .. } = runtime.memory.inventory();
     tracked.sort_by_key(|tracked| tracked.span);
     left.extend(gate::inside_if_open(|| runtime.memory.graph_memory()).unwrap_or_default());

@@ -1,6 +1,6 @@
 //! Has the application's allocations wait while another process is resumed onto their GPU.
 
-use crate::{interpose::gate, settings};
+use crate::{gate, settings};
 use gpuckpt_coordinator::locks::{self, Allocation, Restore, Waited};
 use gpuckpt_cuda::{Code, Uuid};
 use gpuckpt_engine::Restores;

@@ -1,6 +1,6 @@
 //! Carries loans of memory between preloaded processes, over their control sockets.
 
-use crate::{agent::descriptors, interpose::gate, runtime::Runtime};
+use crate::{agent::descriptors, gate, runtime::Runtime};
 use gpuckpt_control::{Absence, Answer, Client, ClientError, Target};
 use gpuckpt_cuda::Code;
 use gpuckpt_engine::{Cause, Export, Neighbours, NewDescriptor, Shareable};

@@ -4,7 +4,7 @@
 //! numbers that the resume and the driver's restore will want, and are closed while a command runs. The
 //! server would grab those at once, so `accept` then fails as it did while the placeholders were there.
 
-use crate::{interpose::lookup::Next, runtime};
+use crate::{base::next::Next, gate, runtime};
 use gpuckpt_protocol::{ErrorKind, Failure, State};
 use libc::{c_int, sockaddr, socklen_t};
 use parking_lot::Mutex;
@@ -185,7 +185,7 @@ fn accept_by(next: &Next) -> Accept {
         -1
     }
     match LENT.load(Relaxed) {
-        lent @ 1.. if runtime::is_active() && !has_free(lent + 1) => table_is_full,
+        lent @ 1.. if gate::is_active() && !has_free(lent + 1) => table_is_full,
         // SAFETY: the C library has both functions, with these arguments.
         _ => unsafe { std::mem::transmute::<*mut libc::c_void, Accept>(next.get()) },
     }

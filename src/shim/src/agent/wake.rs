@@ -1,10 +1,10 @@
 //! Scale to zero: one thread suspends the process when it is idle, and resumes it when a call waits.
 
 use crate::{
-    agent::{alarm, commands, spare_descriptors::Lease},
-    contained,
-    interpose::gate,
-    runtime::{self, Runtime},
+    agent::{commander::Commander, spare_descriptors::Lease},
+    base::{contained, spawn},
+    gate::{self, alarm},
+    runtime::Runtime,
     settings,
 };
 use gpuckpt_control::{Client, Target};
@@ -25,11 +25,11 @@ const DRAIN_MS: u64 = 100;
 const RETRY: Duration = Duration::from_millis(500);
 
 /// Starts the thread, unless it runs.
-pub fn start(runtime: &'static Runtime) {
+pub fn start(runtime: &'static Runtime, commander: &'static dyn Commander) {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| {
-        let mut sentry = Sentry { runtime, idle_since: Instant::now(), complaint: None };
-        if let Err(error) = runtime::spawn("gpuckpt-wake", move || {
+        let mut sentry = Sentry { runtime, commander, idle_since: Instant::now(), complaint: None };
+        if let Err(error) = spawn("gpuckpt-wake", move || {
             loop {
                 contained((), || sentry.act());
             }
@@ -59,6 +59,7 @@ fn comes_along(pid: u32) -> bool {
 
 struct Sentry {
     runtime: &'static Runtime,
+    commander: &'static dyn Commander,
     idle_since: Instant,
     /// The latest failure, which is not logged twice in a row.
     complaint: Option<String>,
@@ -89,7 +90,7 @@ impl Sentry {
         let resume = Request::resume(None);
         let resume = if self.complaint.is_some() { resume.retried() } else { resume };
         while let Some(Err(failure)) =
-            commands::unasked(&resume, &Vec::from_iter(party.clone()), is_wanted)
+            self.commander.unasked(&resume, &Vec::from_iter(party.clone()), &is_wanted)
         {
             self.complain("a call waits for the GPU", &failure);
             // One that cannot come back, as without its image file, must not keep the others away.
@@ -115,7 +116,7 @@ impl Sentry {
             ..settings::get().suspend()
         });
         let is_idle = || lifecycle.status().settled == State::Running && !gate::look_for_work();
-        match commands::unasked(&request, &[std::process::id()], is_idle) {
+        match self.commander.unasked(&request, &[std::process::id()], &is_idle) {
             Some(Err(failure)) if failure.kind != Some(ErrorKind::NotReady) => {
                 self.complain("the process is idle, and stays on the GPU", &failure);
             }

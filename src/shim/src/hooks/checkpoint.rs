@@ -1,7 +1,11 @@
 //! The driver's checkpoint API, on the fast path where the target is preloaded.
 
 use super::{Call, Ptr};
-use crate::{agent::commands, runtime, say};
+use crate::{
+    agent::{commands, report},
+    base::say,
+    runtime,
+};
 use gpuckpt_control::{Client, ClientError, Target};
 use gpuckpt_cuda::{CheckpointArgs, Code, CuResult, GpuPair, ProcessState, RestoreArgs};
 use gpuckpt_protocol::{Request, Status};
@@ -58,7 +62,7 @@ fn ask(pid: i32, request: Request) -> Option<Result<Status, Code>> {
     let pid = u32::try_from(pid).ok()?;
     let answer = if pid == std::process::id() {
         match (runtime::get()?, request) {
-            (runtime, Request::Status) => Ok(runtime.status()),
+            (runtime, Request::Status) => Ok(report::current(runtime)),
             (_, command) => commands::for_application(&command, pid, None, Duration::ZERO)
                 .map_err(ClientError::from),
         }

@@ -1,7 +1,7 @@
 //! The lives of contexts and of stream captures.
 
 use super::{Call, Ptr};
-use crate::agent::alarm::Waiter;
+use crate::gate::alarm::Waiter;
 use gpuckpt_cuda::{Context, CuResult, Device, Stream};
 
 hooks! {

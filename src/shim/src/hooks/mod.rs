@@ -39,9 +39,8 @@ mod pools;
 mod start;
 
 use crate::{
-    contained,
-    interpose::{per_thread, trampoline::Slot},
-    ptr::Ptr,
+    base::{contained, ptr::Ptr},
+    gate::{per_thread, slot::Slot},
     runtime,
 };
 use gpuckpt_cuda::{Address, Code, CuResult, Stream};
@@ -66,7 +65,7 @@ const UNGATED: &[&str] = &["cuCheckpoint", "cuDriverGetVersion", "cuGetError", "
 
 /// The starts of the names whose hooks wait in the engine instead of at the gate, and there also
 /// keep the gate from closing.
-const SELF_GATED: &[&str] = &[
+pub const SELF_GATED: &[&str] = &[
     "cuCtxDestroy",
     "cuCtxDetach",
     "cuDevicePrimaryCtxRelease",
@@ -89,6 +88,11 @@ const LAUNCHING: &[&str] = &[
 /// Whether a function may give the GPU work, as one whose name is not known may.
 pub fn launches(name: &str) -> bool {
     name.is_empty() || LAUNCHING.iter().any(|start| name.starts_with(start))
+}
+
+#[cfg(test)]
+pub fn hooked_names() -> impl Iterator<Item = &'static str> {
+    TABLES.iter().copied().flatten().flat_map(|(names, _)| *names).copied()
 }
 
 /// A function's hook, or 0, and whether it passes the gate.
@@ -162,28 +166,6 @@ impl<F: Fn() -> CuResult, R> Call<F, R> {
             Stream::NULL if self.slot.has_per_thread_stream() => Stream::PER_THREAD,
             Stream::NULL => Stream::LEGACY,
             stream => stream,
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_hooked_name_is_exported() {
-        for name in TABLES.iter().copied().flatten().flat_map(|(names, _)| *names) {
-            assert!(crate::interpose::trampoline::exported(name).is_some(), "{name}");
-        }
-    }
-
-    #[test]
-    fn every_function_that_waits_in_the_engine_has_a_hook() {
-        let names =
-            crate::interpose::trampoline::NAMES.iter().map(|name| name.trim_end_matches('\0'));
-        for name in names.filter(|name| !name.ends_with("_ptsz")) {
-            let waits = SELF_GATED.iter().any(|start| name.starts_with(start));
-            assert!(!waits || treatment(name).0 != 0, "{name}");
         }
     }
 }

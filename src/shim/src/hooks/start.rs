@@ -1,14 +1,14 @@
 //! Starting CUDA, and asking it for its functions.
 
 use super::Ptr;
-use crate::{interpose::libcuda, runtime};
+use crate::{agent::start::start, libcuda};
 use gpuckpt_cuda::CuResult;
 
 hooks! {
     fn init["cuInit"](call; flags: u32) {
         call.real()?;
-        if let Some(libcuda) = libcuda::loaded() {
-            runtime::start(&libcuda.driver);
+        if let Some(libcuda) = libcuda::get() {
+            start(&libcuda.driver);
         }
         Ok(())
     }
@@ -26,7 +26,7 @@ hooks! {
 
 /// The driver has chosen the ABI. Its nulls stay nulls.
 fn swap_for_stub(function: Ptr<usize>) -> CuResult {
-    match (function.get(), libcuda::loaded()) {
+    match (function.get(), libcuda::get()) {
         (Ok(real @ 1..), Some(libcuda)) => function.set(libcuda.stub_for(real)),
         _ => Ok(()),
     }

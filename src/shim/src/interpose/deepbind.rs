@@ -6,14 +6,11 @@
 //! covers the library's constructors, its dependencies, and whatever it loads itself.
 
 use crate::{
-    contained,
-    interpose::{
-        libcuda::{self, Libcuda},
-        loaded_objects,
-        lookup::Next,
-        trampoline,
-    },
-    runtime, say, settings,
+    base::{contained, loaded_objects, next::Next, say},
+    gate,
+    interpose::trampoline,
+    libcuda::Libcuda,
+    settings,
 };
 use libc::{Elf64_Sym, c_char, c_int, c_void};
 use parking_lot::Mutex;
@@ -61,7 +58,8 @@ extern "C" fn prepare(flags: c_int) -> *mut c_void {
                 return;
             }
             // The library may be what first loads the driver, or load it later behind our back.
-            let Some(libcuda) = libcuda::load_if_present().filter(|_| runtime::is_active()) else {
+            let Some(libcuda) = trampoline::load_driver_if_present().filter(|_| gate::is_active())
+            else {
                 return;
             };
             if let Err(error) = redirect_symbols(libcuda) {

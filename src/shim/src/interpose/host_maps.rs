@@ -2,7 +2,10 @@
 //!
 //! Allocators call these while they start, so nothing here may allocate or look a symbol up.
 
-use crate::{contained, interpose::lookup::real_dlsym, runtime};
+use crate::{
+    base::{contained, next::real_dlsym},
+    gate,
+};
 use gpuckpt_engine::DRIVER_IMAGE;
 use libc::{c_int, c_void, off_t};
 use std::sync::OnceLock;
@@ -42,7 +45,7 @@ unsafe extern "C" fn mmap(
 ) -> *mut c_void {
     if (at.addr(), protection, flags & !libc::MAP_NORESERVE)
         == (0, libc::PROT_READ | libc::PROT_WRITE, IMAGE_FLAGS)
-        && runtime::is_active()
+        && gate::is_active()
         && let Some(address) = contained(None, || DRIVER_IMAGE.map(len))
     {
         return std::ptr::with_exposed_provenance_mut(address);
@@ -77,7 +80,7 @@ unsafe extern "C" fn mmap64(
 #[cfg_attr(not(test), unsafe(no_mangle))]
 #[cfg_attr(test, expect(dead_code))]
 unsafe extern "C" fn munmap(at: *mut c_void, len: usize) -> c_int {
-    if runtime::is_active() && contained(false, || DRIVER_IMAGE.unmap(at.addr(), len)) {
+    if gate::is_active() && contained(false, || DRIVER_IMAGE.unmap(at.addr(), len)) {
         return 0;
     }
     match NEXT.get() {

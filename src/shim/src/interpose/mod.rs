@@ -1,12 +1,6 @@
-//! Catches the application's driver calls, and holds them at the gate while its memory is away.
+//! Catches the application's calls: the driver's functions, however they are found, and `mmap`.
 
-pub(crate) mod deepbind;
-pub(crate) mod gate;
-pub(crate) mod host_faults;
+mod deepbind;
 pub(crate) mod host_maps;
-pub(crate) mod libcuda;
-pub(crate) mod loaded_objects;
-pub(crate) mod lookup;
-pub(crate) mod per_thread;
-pub(crate) mod polling;
-pub(crate) mod trampoline;
+mod lookup;
+mod trampoline;

@@ -5,19 +5,23 @@
 //! functions of a newer driver. At an open gate, those that are [`uncounted`] jump to the driver.
 
 use crate::{
-    contained, hooks,
-    interpose::{
-        gate::{self, Barred, Nature},
-        libcuda,
-        per_thread::PerThread,
+    base::{contained, say},
+    gate::{
+        self, Barred, Nature,
+        per_thread::{PerThread, Record},
         polling,
+        slot::Slot,
     },
-    runtime,
+    hooks,
+    libcuda::{self, Libcuda},
+    settings,
 };
 use gpuckpt_cuda::{Code, CuResult};
 use std::{
     arch::naked_asm,
+    ffi::{CStr, c_int},
     mem::offset_of,
+    sync::Once,
     sync::atomic::{
         AtomicBool, AtomicUsize,
         Ordering::{Acquire, Relaxed, Release},
@@ -26,22 +30,6 @@ use std::{
 
 const SPARES: usize = 1024;
 const SPARE_STUB_SIZE: usize = 16;
-
-/// Where one function's calls go.
-pub struct Slot {
-    /// The driver's function, or 0 until it is known.
-    real: AtomicUsize,
-    /// Our function that is called instead, or 0.
-    hook: AtomicUsize,
-    gated: AtomicBool,
-    /// The same as `real` for a gated function, once all the rest is set. Otherwise 0.
-    short_way: AtomicUsize,
-    launches: AtomicBool,
-    waits: AtomicBool,
-    /// What answers while the process dozes, or 0 if the call needs the GPU.
-    stand_in: AtomicUsize,
-    per_thread_stream: AtomicBool,
-}
 
 static SLOTS: [Slot; EXPORTS + SPARES] = [const { Slot::new() }; _];
 
@@ -118,40 +106,55 @@ extern "C" fn spare_stubs() {
     )
 }
 
-impl Slot {
-    const fn new() -> Self {
-        Self {
-            real: AtomicUsize::new(0),
-            hook: AtomicUsize::new(0),
-            gated: AtomicBool::new(false),
-            short_way: AtomicUsize::new(0),
-            launches: AtomicBool::new(false),
-            waits: AtomicBool::new(false),
-            stand_in: AtomicUsize::new(0),
-            per_thread_stream: AtomicBool::new(false),
-        }
-    }
-
-    /// The driver's function.
-    pub fn real(&self) -> usize {
-        self.real.load(Acquire)
-    }
-
-    /// Whether the null stream means the per-thread one in this variant of the function.
-    pub fn has_per_thread_stream(&self) -> bool {
-        self.per_thread_stream.load(Relaxed)
-    }
-}
-
 /// The slot of an exported name.
 pub fn exported(name: &str) -> Option<usize> {
     NAMES.binary_search_by(|export| export.trim_end_matches('\0').cmp(name)).ok()
 }
 
-/// A slot that no function has yet.
-pub fn take_spare() -> Option<usize> {
+/// The driver, if the application has loaded it.
+pub fn loaded_driver() -> Option<&'static Libcuda> {
+    open_driver(libc::RTLD_NOLOAD)
+}
+
+/// The driver, if the machine has one.
+pub fn load_driver_if_present() -> Option<&'static Libcuda> {
+    open_driver(0)
+}
+
+/// The driver, for an application that has called one of our exports.
+fn load_driver() -> Option<&'static Libcuda> {
+    static TOLD: Once = Once::new();
+    let libcuda = open_driver(0);
+    if libcuda.is_none() {
+        TOLD.call_once(|| say(gpuckpt_control::NO_DRIVER));
+    }
+    libcuda
+}
+
+/// Opens the driver, and binds each export to it. Threads that race here store the same values.
+fn open_driver(flags: c_int) -> Option<&'static Libcuda> {
+    static ARE_BOUND: AtomicBool = AtomicBool::new(false);
+    let names =
+        NAMES.iter().map(|name| CStr::from_bytes_with_nul(name.as_bytes()).unwrap_or_default());
+    let libcuda = libcuda::open(flags, names.zip((0..).map(stub)), bind_a_spare)?;
+    if !ARE_BOUND.load(Acquire) {
+        if settings::get().disable {
+            gate::deactivate();
+        }
+        for (slot, real) in libcuda.exported_functions() {
+            bind(slot, real);
+        }
+        ARE_BOUND.store(true, Release);
+    }
+    Some(libcuda)
+}
+
+/// Points a slot that no function has yet at `real`, and returns its stub.
+fn bind_a_spare(real: usize) -> Option<usize> {
     static NEXT: AtomicUsize = AtomicUsize::new(EXPORTS);
-    Some(NEXT.fetch_add(1, Relaxed)).filter(|&slot| slot < SLOTS.len())
+    let slot = Some(NEXT.fetch_add(1, Relaxed)).filter(|&slot| slot < SLOTS.len())?;
+    bind(slot, real);
+    Some(stub(slot))
 }
 
 /// The address that calls through a slot.
@@ -163,7 +166,7 @@ pub fn stub(slot: usize) -> usize {
 }
 
 /// Points a slot at the driver's function `real`.
-pub fn bind(slot: usize, real: usize) {
+fn bind(slot: usize, real: usize) {
     let name = NAMES.get(slot).map_or("", |name| name.trim_end_matches('\0'));
     let base = name.strip_suffix("_ptsz").or(name.strip_suffix("_ptds"));
     let (hook, gated) = hooks::treatment(base.unwrap_or(name));
@@ -183,7 +186,7 @@ pub fn bind(slot: usize, real: usize) {
 struct Route {
     target: usize,
     /// The record whose count must drop after the call.
-    entered: Option<&'static gate::Record>,
+    entered: Option<&'static Record>,
 }
 
 extern "C" fn before_call(slot: &'static Slot) -> Route {
@@ -191,7 +194,7 @@ extern "C" fn before_call(slot: &'static Slot) -> Route {
     if real == 0 {
         real = contained(no_driver as *const () as usize, || resolve(slot));
     }
-    if !runtime::is_active() {
+    if !gate::is_active() {
         return Route { target: real, entered: None };
     }
     let stand_in = slot.stand_in.load(Relaxed);
@@ -215,7 +218,7 @@ extern "C" fn before_call(slot: &'static Slot) -> Route {
 /// The target of a slot that is not bound yet.
 #[cold]
 fn resolve(slot: &Slot) -> usize {
-    match (libcuda::load(), slot.real()) {
+    match (load_driver(), slot.real()) {
         (None, _) => no_driver as *const () as usize,
         (Some(_), 0) => not_in_this_driver as *const () as usize,
         (Some(_), real) => real,
@@ -335,6 +338,22 @@ mod tests {
     fn every_exported_name_finds_its_own_slot() {
         for (slot, name) in NAMES.iter().enumerate() {
             assert_eq!(exported(name.trim_end_matches('\0')), Some(slot), "{name}");
+        }
+    }
+
+    #[test]
+    fn every_hooked_name_is_exported() {
+        for name in hooks::hooked_names() {
+            assert!(exported(name).is_some(), "{name}");
+        }
+    }
+
+    #[test]
+    fn every_function_that_waits_in_the_engine_has_a_hook() {
+        let names = NAMES.iter().map(|name| name.trim_end_matches('\0'));
+        for name in names.filter(|name| !name.ends_with("_ptsz")) {
+            let waits = hooks::SELF_GATED.iter().any(|start| name.starts_with(start));
+            assert!(!waits || hooks::treatment(name).0 != 0, "{name}");
         }
     }
 

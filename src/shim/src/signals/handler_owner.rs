@@ -1,6 +1,6 @@
 //! Tells whether a signal handler is the application's own, or one that a library brings unasked.
 
-use crate::interpose::loaded_objects;
+use crate::base::loaded_objects;
 use libc::{c_int, c_void};
 use std::{
     ffi::CStr,

@@ -1,14 +1,16 @@
-//! Holds the application's driver calls while memory is away, and knows which are in flight.
-//!
-//! Each thread has a count on a cache line of its own, since a shared one costs over 100 ns a call.
-//! A caller raises its count and then reads `STATE`; the closer sets `STATE` and then reads the
-//! counts. With a fence on both sides, at least one sees the other. While `STATE` is 0 the
-//! trampoline leaves its fence out, and the closer has the kernel run one on every thread instead.
+//! A call's way through the gate, and how the engine closes and opens it.
 
 use crate::{
-    agent::{alarm::Waiter, ending},
-    contained,
-    interpose::{host_faults, per_thread},
+    base::contained,
+    gate::{
+        alarm::Waiter,
+        ending, host_faults,
+        per_thread::{self, Record},
+        state::{
+            AJAR, CLOSED, DOZING, HOLDING_WAITS, LONG_WAY, REFUSING, STATE, WATCHING,
+            forbid_short_way, is_closed, wake_all,
+        },
+    },
 };
 use gpuckpt_cuda::{Code, Span};
 use parking_lot::Mutex;
@@ -17,28 +19,11 @@ use std::{
     ffi::c_void,
     sync::{
         LazyLock,
-        atomic::{
-            AtomicBool, AtomicU32,
-            Ordering::{Acquire, Relaxed, Release, SeqCst},
-        },
+        atomic::Ordering::{Acquire, Relaxed, Release, SeqCst},
     },
     thread,
     time::{Duration, Instant},
 };
-
-const CLOSED: u32 = 1;
-/// Keeps calls off the trampoline's short way.
-const LONG_WAY: u32 = 2;
-/// Lets calls through the closed gate. The first that launches work clears it.
-const AJAR: u32 = 4;
-/// Turns calls away from the closed gate.
-const REFUSING: u32 = 8;
-/// The first call that launches work clears it.
-const WATCHING: u32 = 16;
-/// Lets calls that only poll go round the closed gate.
-const DOZING: u32 = 32;
-/// Keeps the calls that make a stream wait for a value parked, although the gate is ajar.
-const HOLDING_WAITS: u32 = 64;
 
 /// What a call does to the GPU.
 #[derive(Clone, Copy, Default)]
@@ -59,66 +44,10 @@ pub enum Barred {
     Dozing,
 }
 
-pub static STATE: AtomicU32 = AtomicU32::new(LONG_WAY);
 /// How many threads are parked, and since when there have been any.
 static PARKED: Mutex<(usize, Option<Instant>)> = Mutex::new((0, None));
 /// Every record there has been. Those of ended threads are used again.
 static RECORDS: Mutex<Vec<&'static Record>> = Mutex::new(Vec::new());
-
-/// One thread's place in the gate.
-#[derive(Default)]
-#[repr(C, align(128))]
-pub struct Record {
-    /// How many calls the thread is inside. The trampoline finds it at the record's start.
-    depth: AtomicU32,
-    taken: AtomicBool,
-}
-
-/// Lets calls take the trampoline's short way, if the kernel can stand in for their fences.
-pub fn allow_short_way() {
-    if membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok() {
-        STATE.fetch_and(!LONG_WAY, SeqCst);
-    }
-}
-
-/// Undoes [`allow_short_way`].
-pub fn forbid_short_way() {
-    STATE.fetch_or(LONG_WAY, SeqCst);
-}
-
-pub fn is_closed() -> bool {
-    STATE.load(SeqCst) & CLOSED != 0
-}
-
-/// Turns away the calls that wait and those that come, until the gate opens.
-pub fn refuse() {
-    let _ = STATE
-        .fetch_update(SeqCst, SeqCst, |state| (state & CLOSED != 0).then_some(state | REFUSING));
-    wake_all();
-}
-
-/// Has the calls that only poll go round the gate, or wait at it again, until it opens.
-pub fn set_dozing(is_dozing: bool) {
-    let change = |state| if is_dozing { state | DOZING } else { state & !DOZING };
-    let _ =
-        STATE.fetch_update(SeqCst, SeqCst, |state| (state & CLOSED != 0).then(|| change(state)));
-    wake_all();
-}
-
-/// Whether work was launched, or the gate has opened, since the last look. Until the next launch,
-/// calls take the long way.
-pub fn look_for_work() -> bool {
-    STATE.fetch_or(WATCHING, SeqCst) & WATCHING == 0
-}
-
-/// Returns false if the gate refuses calls, or is still closed after `timeout`.
-pub fn wait_until_open(timeout: Duration) -> bool {
-    let deadline = Instant::now() + timeout;
-    while STATE.load(SeqCst) & (CLOSED | REFUSING) == CLOSED && Instant::now() < deadline {
-        thread::sleep(Duration::from_millis(1));
-    }
-    !is_closed()
-}
 
 /// Waits to be let in, and counts the calling thread as in flight.
 pub fn enter(nature: Nature) -> Result<&'static Record, Barred> {
@@ -232,10 +161,6 @@ fn leave_ajar(holding: u32, until: Instant) -> bool {
         thread::sleep(Duration::from_micros(50));
     }
     STATE.fetch_and(!(AJAR | HOLDING_WAITS), SeqCst) & AJAR == 0
-}
-
-fn wake_all() {
-    let _ = futex::wake(&STATE, futex::Flags::PRIVATE, i32::MAX as u32);
 }
 
 #[cold]

@@ -4,11 +4,10 @@
 //! `SIGSEGV` does, and passes every other fault on. It is installed only for a process that has such
 //! memory, and only until just after the resume.
 
-use crate::agent::{
-    alarm::Waiter,
-    sigaction::real_sigaction,
-    signal_name::Signal,
-    signals::{self, Handler},
+use crate::{
+    base::signal_name::Signal,
+    gate::alarm::Waiter,
+    signals::actions::{Handler, empty_action, real_sigaction},
 };
 use gpuckpt_cuda::Span;
 use libc::{SIGSEGV, c_int, c_void, siginfo_t};
@@ -91,7 +90,7 @@ extern "C" fn on_fault(number: c_int, info: *mut siginfo_t, context: *mut c_void
     let (is_held, previous) = {
         let guard = GUARD.read();
         let is_inside = guard.ranges.iter().any(|span| span.range().contains(&address));
-        (is_fault && is_inside, guard.previous.unwrap_or_else(signals::empty_action))
+        (is_fault && is_inside, guard.previous.unwrap_or_else(empty_action))
     };
     if is_held {
         let _waiter = Waiter::new();
@@ -104,7 +103,7 @@ extern "C" fn on_fault(number: c_int, info: *mut siginfo_t, context: *mut c_void
         unsafe { libc::raise(number) };
     } else {
         if previous.sa_flags & libc::SA_RESETHAND != 0 {
-            put_back(&signals::empty_action());
+            put_back(&empty_action());
         }
         // SAFETY: it is the application's handler. One that takes a single argument ignores the others.
         let handler = unsafe { std::mem::transmute::<usize, Handler>(previous.sa_sigaction) };

@@ -1,6 +1,6 @@
 //! Counts the calls that wait for the GPU, and knows which of them are to end a suspend.
 
-use crate::interpose::gate;
+use crate::gate::state;
 use parking_lot::{Condvar, Mutex};
 use rustix::thread::{Pid, gettid};
 use std::{ffi::c_int, time::Duration};
@@ -102,7 +102,7 @@ pub fn settle(is_suspended: bool) {
         watch.alarm = Alarm::None;
         watch.resumers.clear();
     }
-    gate::set_dozing(watch.alarm != Alarm::None);
+    state::set_dozing(watch.alarm != Alarm::None);
     CHANGED.notify_all();
 }
 

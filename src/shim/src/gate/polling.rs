@@ -1,9 +1,8 @@
 //! Answers the calls that only poll while the process dozes, so that they neither wake it nor wait.
 
 use crate::{
-    contained,
-    interpose::gate,
-    ptr::Ptr,
+    base::{contained, ptr::Ptr},
+    gate::passage::inside,
     runtime::{self, Runtime},
 };
 use gpuckpt_cuda::{Code, CuResult, Device, Event};
@@ -54,7 +53,7 @@ extern "C" fn event_state(event: Event) -> CuResult {
     contained(Err(Code::UNKNOWN), || {
         match runtime::get().filter(|runtime| runtime.memory.shares_event(event)) {
             Some(Runtime { driver, .. }) => {
-                Ok(gate::inside(|| driver.cuEventQuery(event)).ok_or(Code::DEINITIALIZED)??)
+                Ok(inside(|| driver.cuEventQuery(event)).ok_or(Code::DEINITIALIZED)??)
             }
             None => is_done(),
         }
@@ -67,8 +66,7 @@ extern "C" fn memory_info(free: Ptr<usize>, total: Ptr<usize>) -> CuResult {
         let (context, device) = driver.current()?;
         let noted = MEMORY.lock().get(&device).copied();
         let ask = || {
-            let asked =
-                gate::inside(|| driver.free_and_used(context)).ok_or(Code::DEINITIALIZED)?;
+            let asked = inside(|| driver.free_and_used(context)).ok_or(Code::DEINITIALIZED)?;
             asked.map(|(free, used)| (free, free + used)).map_err(Code::from)
         };
         let answer = noted.map_or_else(ask, Ok)?;

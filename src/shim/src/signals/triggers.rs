@@ -5,13 +5,13 @@
 //! only the signals that no other process has sent.
 
 use crate::{
-    agent::{
-        handler_owner::{self, Owner},
-        sigaction::real_sigaction,
-        signal_name::Signal,
-        signals::{HEARD, Handler, all_signals, empty_action, leave_note},
-    },
+    base::signal_name::Signal,
     settings,
+    signals::{
+        actions::{Handler, all_signals, empty_action, real_sigaction},
+        events::{HEARD, leave_note},
+        handler_owner::{self, Owner},
+    },
 };
 use gpuckpt_control::relay;
 use gpuckpt_host::in_helper;

@@ -1,13 +1,10 @@
-//! How signal handlers reach a thread of ours, and which signals our threads take.
+//! How signal handlers reach a thread of ours.
 
-use crate::agent::{sigaction::real_sigaction, signal_name::Signal};
+use crate::base::signal_name::Signal;
 use gpuckpt_protocol::Request;
-use libc::{c_int, c_void, siginfo_t};
 use parking_lot::Mutex;
 use rustix::thread::futex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
-
-pub type Handler = extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
 /// The latest signal that is not acted on yet, or 0. A later one overrules an earlier one, and a
 /// sign of an end overrules them all.
@@ -20,27 +17,6 @@ const ENDS: u32 = 1 << 9;
 pub static HEARD: AtomicBool = AtomicBool::new(false);
 /// What the top process of a tree has last passed on, and that process.
 static RELAYED_REQUEST: Mutex<Option<(u32, Request)>> = Mutex::new(None);
-
-impl Signal {
-    /// What the signal does now.
-    pub fn action(self) -> Option<libc::sigaction> {
-        let mut action = empty_action();
-        // SAFETY: it only reads the current action into a valid structure.
-        (unsafe { real_sigaction(self.0, std::ptr::null(), &mut action) } == 0).then_some(action)
-    }
-}
-
-pub fn empty_action() -> libc::sigaction {
-    // SAFETY: all zeros is a valid `sigaction`.
-    unsafe { std::mem::zeroed() }
-}
-
-pub fn all_signals() -> libc::sigset_t {
-    let mut set = empty_action().sa_mask;
-    // SAFETY: the set is valid.
-    unsafe { libc::sigfillset(&mut set) };
-    set
-}
 
 /// Tells the signals' thread that the process may be ending. A signal handler can call this.
 pub fn announce_end(is_certain: bool) {
@@ -85,15 +61,4 @@ pub fn next_event() -> Event {
             number => return Event::Trigger(Signal(number.cast_signed())),
         }
     }
-}
-
-/// For a thread of ours that runs the application's code. A blocked fault would end the process.
-pub fn unblock_faults() {
-    let mut faults = empty_action().sa_mask;
-    for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP] {
-        // SAFETY: the set is valid, and all zeros is the empty one.
-        unsafe { libc::sigaddset(&mut faults, signal) };
-    }
-    // SAFETY: the set is valid.
-    unsafe { libc::pthread_sigmask(libc::SIG_UNBLOCK, &faults, std::ptr::null_mut()) };
 }

@@ -3,7 +3,7 @@
 //! They run while the gate is open, so they may call CUDA. Each call has a thread of its own, which a
 //! command can abandon when its time is up.
 
-use crate::agent::signals;
+use crate::signals::actions;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use std::{
     collections::BTreeMap,
@@ -213,7 +213,7 @@ impl Entry {
         let thread = thread::Builder::new().name(THREAD_NAME.into()).stack_size(8 << 20);
         let this = self.clone();
         let run = move || {
-            signals::unblock_faults();
+            actions::unblock_faults();
             work(&this);
         };
         gpuckpt_host::with_signals_blocked(|| thread.spawn(run)).map(drop)

@@ -5,41 +5,23 @@
 //! trigger, nothing here allocates or takes a lock.
 
 use crate::{
-    agent::{
+    base::{contained, next::Next, ptr::Ptr, signal_name::Signal},
+    signals::{
+        actions::{NEXT_SIGACTION, empty_action, real_sigaction},
         handler_owner::{self, Owner},
-        signal_name::Signal,
-        signals,
         triggers::{self, Trigger},
     },
-    contained,
-    interpose::lookup::Next,
-    ptr::Ptr,
 };
 use libc::{c_int, c_void, sighandler_t};
 
-type Sigaction = unsafe extern "C" fn(c_int, *const libc::sigaction, *mut libc::sigaction) -> c_int;
 type SignalFunction = unsafe extern "C" fn(c_int, sighandler_t) -> sighandler_t;
 
-static NEXT_SIGACTION: Next = Next::new(c"sigaction");
 static NEXT_SIGNAL: Next = Next::new(c"signal");
 
 /// Finds the functions that ours hide, while no signal handler can be the caller.
 pub fn chain() {
     NEXT_SIGACTION.get();
     NEXT_SIGNAL.get();
-}
-
-/// `sigaction` without the hook.
-///
-/// # Safety
-/// As for `sigaction`.
-pub unsafe fn real_sigaction(
-    number: c_int,
-    new: *const libc::sigaction,
-    old: *mut libc::sigaction,
-) -> c_int {
-    // SAFETY: the C library has the function, with this signature. The caller vouches for the rest.
-    unsafe { std::mem::transmute::<*mut c_void, Sigaction>(NEXT_SIGACTION.get())(number, new, old) }
 }
 
 // SAFETY: here and below, the function keeps the contract of the one whose name it takes.
@@ -55,7 +37,7 @@ unsafe extern "C" fn sigaction(
     // SAFETY: the caller's arguments go on as they came, or without the new action.
     let result = unsafe { real_sigaction(number, new, old.as_raw()) };
     if result == 0 && old.get().is_ok_and(|old| old.sa_sigaction == triggers::own_handler()) {
-        let _ = old.set(signals::empty_action());
+        let _ = old.set(empty_action());
     }
     if let Outcome::Trigger(trigger) = outcome {
         trigger.install();
@@ -66,11 +48,8 @@ unsafe extern "C" fn sigaction(
 #[cfg_attr(not(test), unsafe(no_mangle))]
 #[cfg_attr(test, expect(dead_code))]
 unsafe extern "C" fn signal(number: c_int, handler: sighandler_t) -> sighandler_t {
-    let action = libc::sigaction {
-        sa_sigaction: handler,
-        sa_flags: libc::SA_RESTART,
-        ..signals::empty_action()
-    };
+    let action =
+        libc::sigaction { sa_sigaction: handler, sa_flags: libc::SA_RESTART, ..empty_action() };
     let old = match outcome(number, action) {
         // SAFETY: the C library has the function, and the caller's arguments go on as they came.
         Outcome::Installed => unsafe {

@@ -4,11 +4,21 @@
 //! fixed offset from the thread pointer instead, as a preloaded library may arrange. It has no
 //! destructor, so it still works in the destructors of the application.
 
-use crate::interpose::{gate::Record, trampoline::Slot};
+use crate::gate::slot::Slot;
 use std::{
     arch::{asm, global_asm},
     cell::Cell,
+    sync::atomic::{AtomicBool, AtomicU32},
 };
+
+/// One thread's place in the gate.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub struct Record {
+    /// How many calls the thread is inside. The trampoline finds it at the record's start.
+    pub(super) depth: AtomicU32,
+    pub(super) taken: AtomicBool,
+}
 
 /// All zeros is its first value.
 pub struct PerThread {

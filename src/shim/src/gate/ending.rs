@@ -4,17 +4,15 @@
 //! first sign of an end it is resumed, and if that cannot be done, its driver calls fail.
 
 use crate::{
-    agent::{
-        callbacks, commands,
-        sigaction::real_sigaction,
-        signal_name::Signal,
-        signals::{self, Handler},
-    },
-    contained,
-    interpose::{gate, lookup::real_dlsym},
+    base::{contained, next::real_dlsym, signal_name::Signal, spawn},
+    callbacks,
+    gate::state,
     runtime,
+    signals::{
+        actions::{Handler, real_sigaction},
+        events,
+    },
 };
-use gpuckpt_protocol::{Request, State};
 use libc::{c_int, c_void, siginfo_t};
 use std::{
     ptr::null_mut,
@@ -129,44 +127,27 @@ pub fn check_before_parking() {
         unsafe { _Unwind_Backtrace(visit, &mut is_ending) };
     }
     if is_ending {
-        signals::announce_end(true);
-    }
-}
-
-/// Resumes the process. If that fails and the end `is_certain`, its driver calls fail from now on.
-pub fn make_way(is_certain: bool) {
-    // It must not give up on a suspend that is under way.
-    let resume = Request::resume(Some(u64::MAX));
-    // A gate that was closed only for tidying has opened by itself.
-    if let Some(runtime) = runtime::get()
-        && runtime.lifecycle.status().state != gpuckpt_protocol::State::Running
-        && commands::on_itself(&resume).is_err()
-        && is_certain
-        && runtime.status().state == State::Suspended
-    {
-        tracing::warn!("the process is ending, so its CUDA calls now fail as deinitialised");
-        gate::refuse();
-        runtime.memory.refuse_waiting_calls();
+        events::announce_end(true);
     }
 }
 
 extern "C" fn stop_tidying() {
-    if let Some(runtime) = runtime::get().filter(|_| runtime::is_active()) {
+    if let Some(runtime) = runtime::get().filter(|_| state::is_active()) {
         contained((), || runtime.lifecycle.stop_tidying());
     }
 }
 
 extern "C" fn at_exit(_: *mut c_void, status: c_int) {
     contained((), || {
-        if !runtime::is_active() || !gate::is_closed() {
+        if !state::is_active() || !state::is_closed() {
             return;
         }
         callbacks::forget_all();
-        signals::announce_end(true);
-        if !gate::wait_until_open(RESUME_TIMEOUT) {
+        events::announce_end(true);
+        if !state::wait_until_open(RESUME_TIMEOUT) {
             // SAFETY: it flushes the C streams, as `exit` is about to.
             unsafe { libc::fflush(null_mut()) };
-            let _ = runtime::spawn("gpuckpt-exit", move || {
+            let _ = spawn("gpuckpt-exit", move || {
                 thread::sleep(EXIT_TIMEOUT);
                 // SAFETY: the process is ending with this status anyway.
                 unsafe { libc::_exit(status) }
@@ -181,8 +162,8 @@ extern "C" fn wrapper<const SLOT: usize>(
     info: *mut siginfo_t,
     context: *mut c_void,
 ) {
-    if runtime::is_active() && gate::is_closed() {
-        signals::announce_end(signal == libc::SIGTERM);
+    if state::is_active() && state::is_closed() {
+        events::announce_end(signal == libc::SIGTERM);
     }
     // SAFETY: the slot was filled with a handler before this was installed. One that takes a single
     // argument ignores the others.

@@ -1,0 +1,132 @@
+//! Starts the engine, the control socket and the agent's threads, at the first `cuInit`.
+
+use crate::{
+    agent::{
+        commands::{self, Commands},
+        report,
+        restores::LockFiles,
+        sharing::Sockets,
+        spare_descriptors::Lease,
+        wake,
+    },
+    base::{contained, say, spawn},
+    gate::{self, Gate, ending},
+    runtime::{self, Runtime},
+    settings,
+    signals::{
+        events::{self, Event},
+        triggers,
+    },
+};
+use gpuckpt_control::{CONTROL_THREAD, Server};
+use gpuckpt_cuda::Driver;
+use gpuckpt_engine::{Keeper, Lifecycle, Memory};
+use gpuckpt_keeper::KeeperEndpoint;
+use gpuckpt_protocol::{Request, State};
+use std::{
+    io,
+    sync::atomic::{
+        AtomicI32,
+        Ordering::{Relaxed, SeqCst},
+    },
+};
+use tracing_subscriber::fmt::format::FmtSpan;
+
+static LISTENER: AtomicI32 = AtomicI32::new(-1);
+
+/// Starts the runtime, unless it has started.
+pub fn start(driver: &'static Driver) {
+    let created = runtime::create(|| {
+        let settings = settings::get();
+        let memory = Box::leak(Box::new(Memory::new(driver, &Sockets, &LockFiles, settings.remap)));
+        let keeper =
+            || &*Box::leak(Box::new(KeeperEndpoint::own(&settings.runtime_dir))) as &dyn Keeper;
+        let lifecycle =
+            Lifecycle::new(memory, &Gate, settings.keeper.then(keeper), settings.engine.clone());
+        Runtime { driver, memory, lifecycle }
+    });
+    // Other threads do not wait for the rest, which may need the loader's lock.
+    let Some(runtime) = created else { return };
+    gate::allow_short_way();
+    ending::find_landmarks();
+    gpuckpt_coordinator::remember_nvidia_smi();
+    // The signals come first, so that whoever sees the socket can rely on them.
+    listen_for_signals();
+    if settings::get().idle.is_some() {
+        wake::start(runtime, &Commands);
+    }
+    if let Err(error) = listen_on_socket() {
+        say(format_args!("the gpuckpt command cannot reach this process: {error}"));
+    }
+}
+
+/// Starts the log and the signals' thread, and puts the handlers in.
+fn listen_for_signals() {
+    let logs =
+        tracing_subscriber::fmt().with_max_level(settings::get().log).with_writer(io::stderr);
+    let _ = logs.with_span_events(FmtSpan::CLOSE).log_internal_errors(false).try_init();
+    // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
+    if let Err(error) = spawn("gpuckpt-signals", act_on_signals) {
+        return say(format_args!("the suspend and resume signals are off: {error}"));
+    }
+    events::HEARD.store(true, SeqCst);
+    triggers::install();
+}
+
+fn act_on_signals() {
+    loop {
+        contained((), || match events::next_event() {
+            Event::Trigger(signal) => match (triggers::request_for(signal), runtime::get()) {
+                (Ok(request), _) => {
+                    commands::for_signal(
+                        &request,
+                        settings::get().is_launcher().then(std::process::id),
+                    );
+                }
+                (Err(why), Some(runtime)) => runtime.lifecycle.set_last_error(Some(why)),
+                (Err(_), None) => {}
+            },
+            Event::Relayed { root, request } => commands::for_signal(&request, Some(root)),
+            Event::Ending { is_certain } => make_way(is_certain),
+        });
+    }
+}
+
+/// Resumes the process. If that fails and the end `is_certain`, its driver calls fail from now on.
+fn make_way(is_certain: bool) {
+    // It must not give up on a suspend that is under way.
+    let resume = Request::resume(Some(u64::MAX));
+    // A gate that was closed only for tidying has opened by itself.
+    if let Some(runtime) = runtime::get()
+        && runtime.lifecycle.status().state != State::Running
+        && commands::on_itself(&resume).is_err()
+        && is_certain
+        && report::current(runtime).state == State::Suspended
+    {
+        tracing::warn!("the process is ending, so its CUDA calls now fail as deinitialised");
+        gate::refuse();
+        runtime.memory.refuse_waiting_calls();
+    }
+}
+
+fn listen_on_socket() -> io::Result<()> {
+    // Never closed: if the application closes it for us, the number may be somebody else's.
+    let server = Box::leak(Box::new(Server::bind()?));
+    LISTENER.store(server.descriptor(), Relaxed);
+    spawn(CONTROL_THREAD, || {
+        let error = server.serve(commands::answer, || Box::new(Lease::for_a_connection()));
+        LISTENER.store(-1, Relaxed);
+        tracing::error!("the control socket broke: {error}");
+    })
+}
+
+extern "C" fn in_forked_child() {
+    gate::deactivate();
+    events::forget_all();
+    let listener = LISTENER.swap(-1, Relaxed);
+    if listener >= 0 {
+        // SAFETY: the descriptor is ours, and the thread that used it does not exist here.
+        unsafe { libc::close(listener) };
+    }
+}
