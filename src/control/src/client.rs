@@ -7,7 +7,7 @@ use crate::{
     listener::SPARE,
     wire,
 };
-use gpuckpt_protocol::{Failure, Inspection, Reply, Request, Shared, Status, Step, Stretch};
+use gpuckpt_protocol::{Failure, Inspection, Reply, Request, Shared, Status, Step, TraceEvent};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::{
     io::Errno,
@@ -113,7 +113,7 @@ impl Client {
     }
 
     /// The timeline of the process's latest command.
-    pub fn trace(self) -> Result<Vec<Stretch>, ClientError> {
+    pub fn trace(self) -> Result<Vec<TraceEvent>, ClientError> {
         if let Reply::Trace(all) = self.query(&Request::Trace)?.reply {
             Ok(all)
         } else {

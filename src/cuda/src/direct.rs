@@ -1,11 +1,36 @@
 //! Copies to the device straight from host memory that is pinned where it lies.
 
 use crate::{CallError, Code, Context, Driver, Span, Stream, across_mappings, stream::OwnStream};
+use std::{mem::ManuallyDrop, ops::Range, sync::Arc};
 
-/// The spans of one buffer that are still pinned. While there are any, the buffer must stay where
-/// it is: the driver would take whatever comes to those addresses for the old pages.
+/// Host memory that the driver may read. Another process may write to it, so it need not be a slice.
+///
+/// # Safety
+/// The bytes must stay mapped at their addresses for as long as the value is borrowed.
+pub unsafe trait HostMemory: Send + Sync {
+    /// Where the bytes are.
+    fn as_raw(&self) -> *const [u8];
+}
+
+/// The first address of a part of `memory`. It panics if the part is not within it.
+fn start_of(memory: &dyn HostMemory, part: &Range<usize>) -> *const u8 {
+    let bytes = memory.as_raw();
+    assert!(part.start <= part.end && part.end <= bytes.len());
+    bytes.cast::<u8>().wrapping_add(part.start)
+}
+
+struct Pin {
+    context: Context,
+    start: usize,
+    /// It is leaked unless it is unpinned: the driver would take whatever came to its addresses for the
+    /// old pages.
+    memory: ManuallyDrop<Arc<dyn HostMemory>>,
+}
+
+/// The spans of host memory that are still pinned. Each has a reference to its memory, which can
+/// therefore be neither changed nor freed.
 #[derive(Default)]
-pub struct Pins(Vec<(Context, usize)>);
+pub struct Pins(Vec<Pin>);
 
 impl Pins {
     /// Whether all are unpinned.
@@ -19,10 +44,21 @@ impl Pins {
     }
 
     /// Pins whole pages in the current context, which is `context`.
-    pub fn pin(&mut self, driver: &Driver, context: Context, span: &[u8]) -> Result<(), CallError> {
+    pub fn pin(
+        &mut self,
+        driver: &Driver,
+        context: Context,
+        memory: Arc<dyn HostMemory>,
+        part: Range<usize>,
+    ) -> Result<(), CallError> {
+        let start = start_of(&*memory, &part);
         // SAFETY: pinning changes no byte, and only a `Direct` makes the GPU touch the span.
-        unsafe { driver.cuMemHostRegister_v2(span.as_ptr().cast_mut(), span.len(), 0) }?;
-        self.0.push((context, span.as_ptr().expose_provenance()));
+        unsafe { driver.cuMemHostRegister_v2(start.cast_mut(), part.len(), 0) }?;
+        self.0.push(Pin {
+            context,
+            start: start.expose_provenance(),
+            memory: ManuallyDrop::new(memory),
+        });
         Ok(())
     }
 
@@ -32,7 +68,7 @@ impl Pins {
         driver: &Driver,
         lives: impl Fn(Context) -> bool,
     ) -> Result<(), CallError> {
-        if let Some(&(context, start)) = self.0.last().filter(|(context, _)| lives(*context)) {
+        if let Some(&Pin { context, start, .. }) = self.0.last().filter(|pin| lives(pin.context)) {
             let start = std::ptr::with_exposed_provenance_mut(start);
             // SAFETY: no copy from the span is under way, since its `Direct` has been dropped.
             match driver.in_context(context, || unsafe { driver.cuMemHostUnregister(start) }) {
@@ -41,7 +77,7 @@ impl Pins {
                 _ => {}
             }
         }
-        self.0.pop();
+        drop(self.0.pop().map(|pin| ManuallyDrop::into_inner(pin.memory)));
         Ok(())
     }
 }
@@ -50,13 +86,17 @@ impl Pins {
 pub struct Direct<'a> {
     driver: &'a Driver,
     stream: OwnStream<'a>,
-    memory: &'a [u8],
+    memory: &'a dyn HostMemory,
     piece: usize,
 }
 
 impl<'a> Direct<'a> {
     /// No copy crosses a multiple of `piece` in the memory, so that it can be pinned in such pieces.
-    pub fn new(driver: &'a Driver, memory: &'a [u8], piece: usize) -> Result<Self, CallError> {
+    pub fn new(
+        driver: &'a Driver,
+        memory: &'a dyn HostMemory,
+        piece: usize,
+    ) -> Result<Self, CallError> {
         Ok(Self { driver, stream: OwnStream::new(driver)?, memory, piece })
     }
 
@@ -78,7 +118,7 @@ impl<'a> Direct<'a> {
     }
 
     fn start(&self, offset: usize, span: Span) -> Result<(), CallError> {
-        let from = self.memory[offset..][..span.len].as_ptr();
+        let from = start_of(self.memory, &(offset..offset + span.len));
         // SAFETY: the memory stays borrowed until the stream has waited for the copy.
         unsafe { self.driver.cuMemcpyHtoDAsync_v2(span.address, from, span.len, self.stream()) }
     }

@@ -12,9 +12,10 @@ mod ring;
 mod stream;
 mod table;
 mod types;
+mod view;
 
 pub use api::retry_once;
-pub use direct::{Direct, Pins};
+pub use direct::{Direct, HostMemory, Pins};
 pub use error::{CallError, Code, CuResult};
 pub use leftovers::Resource;
 pub use module::{Module, Scratch};
@@ -22,3 +23,4 @@ pub use process::Process;
 pub use ring::{Lane, SLOTS_PER_LANE, across_mappings};
 pub use table::{Driver, LIBRARY};
 pub use types::*;
+pub use view::{View, unmap_for_good, with_reservation};

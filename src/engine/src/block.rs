@@ -1,10 +1,10 @@
 //! One physical allocation and its mappings: the unit that leaves the GPU and is made again.
 
-use crate::Shape;
 use gpuckpt_cuda::{
     Access, AllocationProp, CallError, Context, Device, Driver, HANDLE_TYPE_DESCRIPTOR, Location,
-    MemHandle, Resource, Span, Stream,
+    MemHandle, Resource, Span, Stream, View, unmap_for_good, with_reservation,
 };
+use gpuckpt_transfer::Shape;
 use parking_lot::Mutex;
 use std::{os::fd::BorrowedFd, sync::Arc};
 
@@ -13,32 +13,6 @@ const USAGE_TILE_POOL: u16 = 1;
 
 /// Where the driver's handle of a block is kept, while there is one.
 pub(crate) type HandleCell = Arc<Mutex<Option<MemHandle>>>;
-
-/// One mapping of a block.
-#[derive(Clone, Debug)]
-pub(crate) struct View {
-    pub span: Span,
-    /// Where it starts in the block.
-    pub offset: usize,
-    /// Who may touch which part.
-    pub access: Vec<(Span, Access)>,
-}
-
-impl View {
-    /// A mapping from the block's start, with the same access throughout.
-    pub fn uniform(span: Span, access: impl IntoIterator<Item = Access>) -> Self {
-        Self { span, offset: 0, access: access.into_iter().map(|access| (span, access)).collect() }
-    }
-
-    /// Maps `handle`, or leaves the range as it was.
-    pub fn map(&self, driver: &Driver, handle: MemHandle) -> Result<(), CallError> {
-        let Span { address, len } = self.span;
-        driver.cuMemMap(address, len, self.offset, handle, 0)?;
-        let granted =
-            self.access.iter().try_for_each(|&(span, access)| driver.set_access(span, &[access]));
-        granted.inspect_err(|_| _ = driver.give_back(Resource::Mapping(self.span)))
-    }
-}
 
 pub(crate) struct Block {
     prop: AllocationProp,
@@ -92,21 +66,8 @@ impl Block {
 
     /// Puts new memory behind a reserved range, or leaves it as it was.
     pub fn create(driver: &Driver, prop: AllocationProp, view: View) -> Result<(), CallError> {
-        Self::mapped_once(prop, view).make(driver).map(drop)
-    }
-
-    /// The same, for memory that keeps its handle.
-    pub fn with_handle(
-        driver: &Driver,
-        prop: AllocationProp,
-        view: View,
-    ) -> Result<Self, CallError> {
-        Self::behind(HandleCell::default(), prop, view.span.len, vec![view]).make(driver)
-    }
-
-    fn make(mut self, driver: &Driver) -> Result<Self, CallError> {
-        self.mapped = 0;
-        self.restore(driver).inspect_err(|_| self.abandon(driver)).map(|()| self)
+        let mut block = Self { mapped: 0, ..Self::mapped_once(prop, view) };
+        block.restore(driver).inspect_err(|_| block.abandon(driver))
     }
 
     /// Gives the memory back for good: now, or else with the driver's leftovers.
@@ -265,20 +226,4 @@ impl Block {
         }
         Ok(())
     }
-}
-
-/// Reserves addresses for `fill`, and gives them back if it fails.
-pub(crate) fn with_reservation<T>(
-    driver: &Driver,
-    len: usize,
-    fill: impl FnOnce(Span) -> Result<T, CallError>,
-) -> Result<T, CallError> {
-    let span = driver.reserve(len)?;
-    fill(span).inspect_err(|_| _ = driver.give_back(Resource::Addresses(span)))
-}
-
-/// Unmaps a range, and gives its addresses back.
-pub(crate) fn unmap_for_good(driver: &Driver, span: Span) -> Result<(), CallError> {
-    let unmapped = driver.give_back(Resource::Mapping(span));
-    unmapped.and(driver.give_back(Resource::Addresses(span)))
 }

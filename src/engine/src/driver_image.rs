@@ -3,7 +3,7 @@
 //! Left alone, the driver faults it in small pages on one thread in each checkpoint, and unmaps it
 //! during the restore. Here it has huge pages, and is kept for the next cycle or freed later.
 
-use crate::workers::in_background;
+use crate::background::in_background;
 use gpuckpt_image::{HostBuffer, PAGE, side_by_side};
 use parking_lot::Mutex;
 use std::{

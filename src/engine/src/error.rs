@@ -2,9 +2,9 @@
 
 use crate::Obstacle;
 use gpuckpt_cuda::{CallError, Code};
-use gpuckpt_image::Defect;
 use gpuckpt_protocol::Phase;
-use std::{io, path::PathBuf, time::Duration};
+use gpuckpt_transfer::TransferError;
+use std::{io, time::Duration};
 
 /// What went wrong.
 #[derive(Debug, thiserror::Error)]
@@ -62,40 +62,9 @@ pub enum Cause {
     /// The process has state that a suspend would break.
     #[error(transparent)]
     Obstacle(#[from] Obstacle),
-    /// An image file could not be written.
-    #[error(
-        "cannot write {path:?}: {source}; it needs a folder with room that its user may write to"
-    )]
-    Write {
-        /// The file.
-        path: PathBuf,
-        /// The kernel's answer.
-        source: io::Error,
-    },
-    /// An image file is not what was written.
-    #[error(
-        "cannot use {path:?}: {source}; put the right file back, or name its folder with --from"
-    )]
-    Read {
-        /// The file.
-        path: PathBuf,
-        /// What is wrong with it.
-        source: Defect,
-    },
-    /// The kernels are not to be had for a GPU.
-    #[error("the kernels need compute capability 7.5, and a driver that can compile them")]
-    NoKernels,
-    /// Memory has not come back as it left.
-    #[error(
-        "the memory at {address:#x} is not what was saved ({tiles} of the tiles differ); \
-         if that repeats, the image is damaged and the process needs a restart"
-    )]
-    Differs {
-        /// The first tile that differs.
-        address: u64,
-        /// How many do.
-        tiles: usize,
-    },
+    /// A copy between the GPU and the image failed.
+    #[error(transparent)]
+    Transfer(#[from] TransferError),
     /// An upload by the keeper failed.
     #[error("{0}")]
     Keeper(String),
@@ -119,18 +88,14 @@ impl Cause {
         match self {
             Self::Driver(error) | Self::HalfMoved(error) => error.code,
             Self::Host { .. } => Code::OUT_OF_MEMORY,
-            Self::Write { .. } | Self::Read { .. } => Code::OPERATING_SYSTEM,
+            Self::Transfer(error) => error.code(),
             Self::Export(code) => *code,
             Self::Busy(_) | Self::Owner { .. } | Self::StillBorrowed(_) | Self::Restless(_) => {
                 Code::NOT_READY
             }
-            Self::OldDriver | Self::NoDeviceMaps | Self::NoKernels | Self::Obstacle(_) => {
-                Code::NOT_SUPPORTED
-            }
+            Self::OldDriver | Self::NoDeviceMaps | Self::Obstacle(_) => Code::NOT_SUPPORTED,
             Self::WrongState | Self::HeldByDriver => Code::ILLEGAL_STATE,
-            Self::Differs { .. } | Self::Keeper(_) | Self::Callback(_) | Self::Panic => {
-                Code::UNKNOWN
-            }
+            Self::Keeper(_) | Self::Callback(_) | Self::Panic => Code::UNKNOWN,
         }
     }
 }

@@ -5,30 +5,23 @@
 
 #![forbid(unsafe_code)]
 
+mod background;
 mod block;
 mod config;
 mod driver_image;
 mod error;
-mod keeper;
 mod lifecycle;
 mod memory;
 mod obstacles;
-mod placement;
 mod progress;
 mod saved;
-pub mod timeline;
-mod transfer;
-mod workers;
 
 pub use config::{Config, KeepImage};
 pub use driver_image::{DRIVER_IMAGE, DriverImage};
 pub use error::{Cause, Error};
-pub use keeper::*;
 pub use lifecycle::quiesce::Gate;
 pub use lifecycle::session::{Session, Spare};
 pub use lifecycle::{Lifecycle, Options};
 pub use memory::*;
 pub use obstacles::Obstacle;
-pub use placement::{RING_CORES, cores, has_cores_on, node_of};
-pub use progress::{LifecycleStatus, Report, Traffic};
-pub use transfer::store::keep_image_files;
+pub use progress::{LifecycleStatus, Report};

@@ -1,5 +1,6 @@
 //! Anonymous huge-page memory that forked children and core dumps leave out.
 
+use gpuckpt_cuda::HostMemory;
 use memmap2::{Advice, MmapMut, RemapOptions, UncheckedAdvice};
 use std::{
     io,
@@ -71,6 +72,13 @@ pub(crate) fn prefer_node(start: *const u8, len: usize, node: Option<usize>) {
     let mode = libc::MPOL_PREFERRED;
     // SAFETY: the call only sets a policy, and reads `MAX_NODES` bits.
     unsafe { libc::syscall(libc::SYS_mbind, start, len, mode, &mask, MAX_NODES + 1, 0) };
+}
+
+// SAFETY: only a method that borrows the buffer for writing moves its mapping.
+unsafe impl HostMemory for HostBuffer {
+    fn as_raw(&self) -> *const [u8] {
+        &raw const **self
+    }
 }
 
 impl Deref for HostBuffer {

@@ -1,7 +1,10 @@
 //! Runs jobs side by side.
 
 use parking_lot::Mutex;
-use std::thread;
+use std::{convert::Infallible, thread};
+
+/// So many copying threads keep a PCIe 5 link busy. The way out needs more of them than the way back.
+pub const MAX_THREADS: usize = 15;
 
 /// Runs each job on a thread of its own, the caller's included, and returns an error if any did.
 ///
@@ -38,4 +41,13 @@ pub fn share_out<T, E: Send>(
 ) -> Result<(), E> {
     let items = Mutex::new(items);
     side_by_side(vec![(); threads], |()| work(&mut std::iter::from_fn(|| items.lock().next())))
+}
+
+/// Runs `work` on each item, on as many threads as the copies would use.
+pub fn each_in_parallel<T: Send>(items: Vec<T>, work: impl Fn(T) + Sync) {
+    let threads = gpuckpt_host::cores().min(MAX_THREADS).min(items.len());
+    let Ok(()) = share_out::<T, Infallible>(threads, items.into_iter(), |items| {
+        items.for_each(&work);
+        Ok(())
+    });
 }

@@ -5,7 +5,7 @@ use crate::{
     KeeperEndpoint,
     messages::{decode, encode},
 };
-use gpuckpt_engine::UploadRequest;
+use gpuckpt_transfer::UploadRequest;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use std::{

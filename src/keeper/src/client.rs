@@ -5,8 +5,8 @@ use crate::{
     line::Line,
     messages::{Hold, Reply, Request},
 };
-use gpuckpt_engine::{BlockBatch, Delivery, Keeper, UploadRequest};
 use gpuckpt_image::{Index, SharedBuffer};
+use gpuckpt_transfer::{BlockBatch, Delivery, Keeper, UploadRequest};
 use std::{
     borrow::Cow,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
@@ -60,7 +60,7 @@ impl KeeperEndpoint {
 
     fn start(&self, request: &Request) -> Result<Box<dyn Delivery>, String> {
         let line = self.ask(request, &[])?;
-        let (Reply::Parcel { gpu, blocks: 0, .. }, _) = answer(&line)? else {
+        let (Reply::Batch { gpu, blocks: 0, .. }, _) = answer(&line)? else {
             return Err(WRONG_REPLY.into());
         };
         line.send(&Request::Next, &[])?;
@@ -94,12 +94,12 @@ impl Keeper for KeeperEndpoint {
         self.start(&Request::Claim(order.clone()))
     }
 
-    fn order(&self, order: &UploadRequest) -> Result<Box<dyn Delivery>, String> {
+    fn request(&self, order: &UploadRequest) -> Result<Box<dyn Delivery>, String> {
         self.start(&Request::Order(order.clone()))
     }
 }
 
-/// The next parcel is always asked for, so that the keeper exports while the process imports.
+/// The next batch is always asked for, so that the keeper exports while the process imports.
 struct Arrival {
     line: Line,
     gpu: String,
@@ -113,7 +113,7 @@ impl Arrival {
         // A keeper that has failed to answer is not waited for again.
         let reply = answer(&self.line)
             .inspect_err(|_| self.line.set_patience(Some(Duration::from_secs(1))));
-        let (Reply::Parcel { blocks, copied, done, .. }, descriptors) = reply? else {
+        let (Reply::Batch { blocks, copied, done, .. }, descriptors) = reply? else {
             return Err(WRONG_REPLY.into());
         };
         if descriptors.len() != blocks {
@@ -129,17 +129,17 @@ impl Delivery for Arrival {
     }
 
     fn next(&mut self) -> Result<BlockBatch, String> {
-        let parcel = self.receive()?;
-        if parcel.done.is_some() {
-            return Ok(parcel);
+        let batch = self.receive()?;
+        if batch.done.is_some() {
+            return Ok(batch);
         }
-        if !parcel.descriptors.is_empty() || parcel.copied > self.copied {
-            (self.copied, self.since) = (parcel.copied, None);
+        if !batch.descriptors.is_empty() || batch.copied > self.copied {
+            (self.copied, self.since) = (batch.copied, None);
         }
         if self.since.get_or_insert_with(Instant::now).elapsed() > STALL {
             return Err(format!("the keeper has made no progress for {STALL:?}"));
         }
-        self.line.send(&Request::Next, &[]).map(|()| parcel)
+        self.line.send(&Request::Next, &[]).map(|()| batch)
     }
 
     fn end(self: Box<Self>) {

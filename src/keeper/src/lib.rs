@@ -1,6 +1,6 @@
 //! The keeper's daemon, and the client through which processes and the command reach it.
 //!
-//! The engine does the uploads. This crate decides what is held, and carries the memory across.
+//! The daemon holds images in pinned memory, uploads them into memory of its own, and exports that.
 
 #![forbid(unsafe_code)]
 

@@ -1,7 +1,7 @@
 //! What goes over the keeper's socket. Only one release talks to itself, so any of it may change.
 
-use gpuckpt_engine::{ImageId, Traffic, UploadRequest};
-use gpuckpt_image::Index;
+use gpuckpt_image::{ImageId, Index};
+use gpuckpt_transfer::{Traffic, UploadRequest};
 use serde::{Deserialize, Serialize, de::DeserializeOwned, de::IgnoredAny};
 use std::{borrow::Cow, path::PathBuf};
 
@@ -15,11 +15,11 @@ pub(crate) enum Request<'a> {
     Hold(Hold<'a>),
     /// Say how much of this GPU is free.
     Free(String),
-    /// Start an upload, and answer with its first parcel.
+    /// Start an upload, and answer with its first batch.
     Order(UploadRequest),
     /// The same, for one that is prepared.
     Claim(UploadRequest),
-    /// Answer with the next parcel.
+    /// Answer with the next batch.
     Next,
     /// Start an upload if it leaves so much free, and keep it for a claim while the connection lasts.
     Prepare {
@@ -47,7 +47,8 @@ pub(crate) enum Reply {
     Done,
     Free(Option<u64>),
     /// So many descriptors come with it.
-    Parcel {
+    #[serde(rename = "parcel")]
+    Batch {
         gpu: String,
         blocks: usize,
         copied: u64,

@@ -141,7 +141,7 @@ pub enum Reply {
     /// The answer to [`Request::Inspect`].
     Inspection(Inspection),
     /// The answer to [`Request::Trace`].
-    Trace(Vec<Stretch>),
+    Trace(Vec<TraceEvent>),
     /// The answer to [`Request::Share`]. A descriptor of the memory comes with it.
     Shared(Shared),
     /// The answer to a step that checks.
@@ -154,7 +154,7 @@ pub enum Reply {
 
 /// One piece of work in a timeline.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Stretch {
+pub struct TraceEvent {
     /// The row that it is shown in.
     pub track: String,
     /// What it is.

@@ -78,13 +78,13 @@ const VARIABLES: &[(&str, Reader)] = &[
     ("STREAMS", |settings, value| {
         let count = value.parse().ok().filter(|count| (1..=64).contains(count));
         let streams = count.map(Some).or(value.eq_ignore_ascii_case("auto").then_some(None));
-        settings.engine.streams = streams.ok_or("auto or a number from 1 to 64")?;
+        settings.engine.copy.streams = streams.ok_or("auto or a number from 1 to 64")?;
         Ok(())
     }),
     ("CHUNK_SIZE", |settings, value| {
         let size = units::size(value).ok().filter(|size| (64 << 10..=256 << 20).contains(size));
         let size = size.ok_or("a size from 64K to 256M")? as usize;
-        settings.engine.chunk_size = size.next_multiple_of(4096);
+        settings.engine.copy.chunk_size = size.next_multiple_of(4096);
         Ok(())
     }),
     ("SUSPEND_SIGNAL", |settings, value| {
@@ -109,16 +109,18 @@ const VARIABLES: &[(&str, Reader)] = &[
         };
         Ok(())
     }),
-    ("SKIP", |settings, value| units::switch(value).map(|on| settings.engine.skip = on)),
-    ("COMPRESS", |settings, value| units::switch(value).map(|on| settings.engine.compress = on)),
+    ("SKIP", |settings, value| units::switch(value).map(|on| settings.engine.copy.skip = on)),
+    ("COMPRESS", |settings, value| {
+        units::switch(value).map(|on| settings.engine.copy.compress = on)
+    }),
     ("DIRECT", |settings, value| {
-        settings.engine.direct = match units::switch(value) {
+        settings.engine.copy.direct = match units::switch(value) {
             _ if units::clean(value) == "auto" => None,
             switch => Some(switch.or(Err("auto, 1 or 0"))?),
         };
         Ok(())
     }),
-    ("VERIFY", |settings, value| units::switch(value).map(|on| settings.engine.verify = on)),
+    ("VERIFY", |settings, value| units::switch(value).map(|on| settings.engine.copy.verify = on)),
     ("REMAP", |settings, value| {
         settings.remap = match (&*units::clean(value), units::switch(value)) {
             ("large", _) => Remap::Large,
@@ -142,7 +144,7 @@ const VARIABLES: &[(&str, Reader)] = &[
         Ok(())
     }),
     ("KEEPER", |settings, value| units::switch(value).map(|on| settings.keeper = on)),
-    ("STORE", |settings, value| folder(value).map(|path| settings.engine.store = Some(path))),
+    ("STORE", |settings, value| folder(value).map(|path| settings.engine.copy.store = Some(path))),
     ("RUNTIME_DIR", |settings, value| folder(value).map(|path| settings.runtime_dir = path)),
     ("LAUNCHER", |settings, value| {
         value.parse().map(|pid| settings.launcher = Some(pid)).or(Err("a process id"))
@@ -231,6 +233,7 @@ fn unknown(name: &str, short: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use gpuckpt_transfer::CopyConfig;
     use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 
     fn read_all(variables: &[(&str, &str)]) -> (Settings, Vec<String>) {
@@ -266,17 +269,19 @@ mod tests {
         ]);
         let expected = Settings {
             engine: Config {
-                streams: Some(3),
-                chunk_size: 8 << 20,
+                copy: CopyConfig {
+                    streams: Some(3),
+                    chunk_size: 8 << 20,
+                    skip: false,
+                    compress: false,
+                    direct: Some(true),
+                    verify: true,
+                    store: Some("/var/My images".into()),
+                },
                 timeout: Duration::from_secs(120),
                 keep_image: KeepImage::Never,
                 ignore_rdma: true,
-                skip: false,
-                compress: false,
-                direct: Some(true),
-                verify: true,
                 discard: false,
-                store: Some("/var/My images".into()),
             },
             remap: Remap::Off,
             hide_multicast: true,
@@ -356,7 +361,7 @@ mod tests {
             value in vec(select(PIECES), 0..5),
         ) {
             let (settings, complaints) = read_all(&[(&format!("{name}{typo}"), &value.concat())]);
-            let Config { streams, chunk_size, timeout, .. } = settings.engine;
+            let Config { copy: CopyConfig { streams, chunk_size, .. }, timeout, .. } = settings.engine;
             prop_assert!(streams.is_none_or(|streams| (1..=64).contains(&streams)));
             prop_assert!((64 << 10..=256 << 20).contains(&chunk_size) && chunk_size % 4096 == 0);
             prop_assert!((1..=86_400_000).contains(&timeout.as_millis()));

@@ -1,7 +1,7 @@
 //! `--trace`: the processes' timelines, in the JSON trace format that Perfetto opens.
 
 use gpuckpt_control::{Client, Target};
-use gpuckpt_protocol::{Failure, Stretch, units::plain};
+use gpuckpt_protocol::{Failure, TraceEvent, units::plain};
 use serde_json::{Value, json};
 use std::{collections::BTreeSet, io::Write, path::Path};
 
@@ -21,7 +21,7 @@ pub fn around<T>(
     let (mut events, mut next_row) = (Vec::new(), FIRST_ROW);
     for &pid in pids {
         match Client::new(pid).trace() {
-            Ok(stretches) => events.extend(events_of(pid, &stretches, &mut next_row)),
+            Ok(timeline) => events.extend(events_of(pid, &timeline, &mut next_row)),
             Err(error) => warn(format!("process {pid}: {error}")),
         }
     }
@@ -33,20 +33,20 @@ pub fn around<T>(
 /// Each track passes for a thread, with an id that no process has.
 const FIRST_ROW: usize = 1 << 23;
 
-fn events_of(pid: u32, stretches: &[Stretch], next_row: &mut usize) -> Vec<Value> {
-    let key = |stretch: &Stretch| (stretch.track != "phases", stretch.track.clone());
-    let tracks = Vec::from_iter(stretches.iter().map(key).collect::<BTreeSet<_>>());
+fn events_of(pid: u32, timeline: &[TraceEvent], next_row: &mut usize) -> Vec<Value> {
+    let key = |event: &TraceEvent| (event.track != "phases", event.track.clone());
+    let tracks = Vec::from_iter(timeline.iter().map(key).collect::<BTreeSet<_>>());
     let rows = *next_row..*next_row + tracks.len();
     *next_row = rows.end;
     let label = |kind, row: usize, name: &str| json!({ "ph": "M", "name": kind, "pid": pid, "tid": row, "args": { "name": name } });
-    let event = |stretch: &Stretch| {
-        let row = rows.start + tracks.partition_point(|track| *track < key(stretch));
-        let Stretch { name, start_us, end_us, bytes, .. } = stretch;
+    let as_json = |event: &TraceEvent| {
+        let row = rows.start + tracks.partition_point(|track| *track < key(event));
+        let TraceEvent { name, start_us, end_us, bytes, .. } = event;
         let (length, args) = (end_us.saturating_sub(*start_us), json!({ "bytes": bytes }));
         json!({ "ph": "X", "name": name, "pid": pid, "tid": row, "ts": start_us, "dur": length, "args": args })
     };
     let process = label("process_name", rows.start, &Target(pid).name());
     let names =
         tracks.iter().zip(rows.clone()).map(|((_, name), row)| label("thread_name", row, name));
-    [process].into_iter().chain(names).chain(stretches.iter().map(event)).collect()
+    [process].into_iter().chain(names).chain(timeline.iter().map(as_json)).collect()
 }

@@ -2,11 +2,11 @@
 
 use crate::{
     Cause, Memory,
-    block::{Block, unmap_for_good},
+    block::Block,
     lifecycle::{driver_lock::TrialLock, quiesce::Closed, shrink::Shrunk},
     saved::{footprint::Footprint, saved_memory::SavedMemory},
 };
-use gpuckpt_cuda::{CallError, Context, Span};
+use gpuckpt_cuda::{CallError, Context, Span, unmap_for_good};
 use gpuckpt_protocol::Stage;
 
 /// What changes as the lifecycle is walked.

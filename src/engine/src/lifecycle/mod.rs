@@ -10,13 +10,15 @@ pub(crate) mod shrink;
 pub(crate) mod tidy;
 
 use crate::{
-    Cause, Config, Error, Gate, Keeper, LifecycleStatus, Memory, Session,
-    lifecycle::machine::Machine,
+    Cause, Config, Error, Gate, LifecycleStatus, Memory, Session, lifecycle::machine::Machine,
     progress::Progress,
-    timeline::{self, Track},
 };
 use gpuckpt_cuda::ProcessState;
 use gpuckpt_protocol::{Command, Phase, Stage};
+use gpuckpt_transfer::{
+    Keeper,
+    timeline::{self, Track},
+};
 use parking_lot::Mutex;
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -33,7 +35,7 @@ pub struct Options {
     pub ignore_rdma: bool,
     /// Drop the marked memory.
     pub discard: bool,
-    /// Record a [`timeline`](crate::timeline).
+    /// Record a [`timeline`].
     pub trace: bool,
     /// The processes that carry the command out together.
     pub party: Vec<u32>,
@@ -120,7 +122,7 @@ impl Lifecycle {
     ) -> Result<T, Error> {
         self.progress.update(|now| now.phase = Some(phase));
         let _span = tracing::info_span!("phase", name = phase.name()).entered();
-        let _stretch = timeline::begin(Track::Phases, phase.name(), 0);
+        let _event = timeline::begin(Track::Phases, phase.name(), 0);
         let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Cause::Panic));
         result.map_err(|cause| Error { phase, cause })
     }

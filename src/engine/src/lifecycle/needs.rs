@@ -3,7 +3,6 @@
 use crate::{
     Config, DRIVER_IMAGE, Inventory, Memory,
     lifecycle::machine::Machine,
-    placement,
     saved::footprint::{CONTEXT, Footprint, Share, left_to_driver},
 };
 use gpuckpt_codec::MAX_TILE;
@@ -29,17 +28,17 @@ pub(crate) fn on_host(
     let (inventory, mut needs) = (memory.inventory(), Needs::default());
     if machine.stage <= Stage::Locked {
         let devices = inventory.tracked.iter().map(|it| it.device).collect::<BTreeSet<_>>().len();
-        let streams = config.streams.unwrap_or_else(|| placement::default_streams(devices));
-        let rings = (devices * streams * SLOTS_PER_LANE * config.chunk_size) as u64;
+        let streams = config.copy.streams_for_each_of(devices);
+        let rings = (devices * streams * SLOTS_PER_LANE * config.copy.chunk_size) as u64;
         let image = surveyed.unwrap_or_else(|| raw_image_bytes(memory, &inventory, config));
         let kept = machine.saved.resident_bytes();
-        let with = |image: u64| match config.store.as_deref() {
+        let with = |image: u64| match config.copy.store.as_deref() {
             None => (image + rings).saturating_sub(kept),
             // The kept image goes only once the file is written.
             Some(folder) => rings.saturating_sub(kept) + image * u64::from(is_in_memory(folder)),
         };
         needs.host_bytes = with(image);
-        if surveyed.is_none() && config.uses_kernels() {
+        if surveyed.is_none() && config.copy.uses_kernels() {
             needs.unsurveyed_bytes = with(image) - with(0);
         }
     }
@@ -69,8 +68,8 @@ fn raw_image_bytes(memory: &Memory, inventory: &Inventory, config: &Config) -> u
 
 /// The device memory that the copies of a suspend take, on each GPU that they may use.
 pub(crate) fn scratch(config: &Config) -> u64 {
-    let streams = config.streams.unwrap_or_else(|| placement::default_streams(1));
-    SURVEY + (streams * config.chunk_size) as u64
+    let streams = config.copy.streams_for_each_of(1);
+    SURVEY + (streams * config.copy.chunk_size) as u64
 }
 
 /// The device memory that the way back to `end` takes.
@@ -82,13 +81,15 @@ pub(crate) fn on_gpus(
     let stage = machine.stage;
     let measured = match stage {
         Stage::Unmapping | Stage::Released | Stage::Shrunk => {
-            Some(Footprint::measure(memory, machine.saved.devices())?)
+            Some(Footprint::measure(memory, machine.saved.devices.keys().copied())?)
         }
         Stage::DriverLocked | Stage::Checkpointed => None,
         _ => return Ok(Vec::new()),
     };
     let asks_the_keeper = stage == Stage::Checkpointed && end < Stage::Released;
-    let seen = if asks_the_keeper { machine.saved.look_ahead() } else { BTreeMap::new() };
+    let saved = &mut machine.saved;
+    let seen =
+        if asks_the_keeper { saved.keeper.look_ahead(&mut saved.devices) } else { BTreeMap::new() };
     let missing =
         BTreeMap::from_iter(machine.saved.missing_bytes().filter(|_| end < Stage::Released));
     let need = |(device, share): (&Device, &Share)| {

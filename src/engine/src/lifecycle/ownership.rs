@@ -5,12 +5,12 @@
 
 use crate::{
     Cause, Foreign, Lifecycle,
+    background::in_background,
     block::Block,
     lifecycle::{
         machine::Move,
         quiesce::{Closed, quiesce},
     },
-    workers::in_background,
 };
 use gpuckpt_cuda::Code;
 use gpuckpt_protocol::Stage;

@@ -2,14 +2,15 @@
 //! ends, the process is left where the command began or where it was to lead.
 
 use crate::{
-    Cause, Config, DRIVER_IMAGE, Error, Keeper, Lifecycle, LifecycleStatus, Options, Report,
+    Cause, Config, DRIVER_IMAGE, Error, Lifecycle, LifecycleStatus, Options, Report,
     lifecycle::{driver_lock, machine::Machine, needs, quiesce::quiesce},
-    obstacles, placement,
+    obstacles,
     saved::footprint::Footprint,
 };
 use gpuckpt_cuda::{Code, GpuPair, ProcessState, Uuid};
 use gpuckpt_host::memory_limits;
 use gpuckpt_protocol::{Needs, Phase, Route, Stage, State};
+use gpuckpt_transfer::Keeper;
 use parking_lot::MutexGuard;
 use std::{
     sync::atomic::Ordering::Relaxed,
@@ -109,12 +110,10 @@ impl Session {
 
     /// The settings, with what the command sets.
     fn config(&self) -> Config {
-        let config = self.lifecycle.config.clone();
-        Config {
-            store: self.options.folder.clone().or(config.store),
-            discard: self.options.discard,
-            ..config
-        }
+        let mut config = self.lifecycle.config.clone();
+        config.copy.store = self.options.folder.clone().or(config.copy.store);
+        config.discard = self.options.discard;
+        config
     }
 
     /// Refuses what would break on the way to the further end, and says what room that takes. With
@@ -122,8 +121,8 @@ impl Session {
     pub fn check_down(&mut self, survey: bool) -> Result<Needs, Error> {
         let (memory, config) = (self.lifecycle.memory, &self.config());
         let (stage, end) = (self.machine.stage, self.route.far);
-        if stage == Stage::Running && end > stage && config.uses_kernels() {
-            self.machine.saved.find_kernels(memory);
+        if stage == Stage::Running && end > stage && config.copy.uses_kernels() {
+            self.machine.saved.kernels.fill(memory);
         }
         let is_moving = self.route.near >= Stage::Released;
         let new_folder = self.options.folder.as_deref().filter(|_| is_moving);
@@ -228,7 +227,7 @@ impl Session {
         self.waits_for_resumes = waits_for_resumes;
         let target = to.min(self.route.far);
         if self.origin > Stage::Locked && std::mem::take(&mut self.options.discard) {
-            self.machine.saved.discard_late(self.lifecycle.memory);
+            self.machine.saved.discards.add_late_ones(self.lifecycle.memory);
         }
         if self.machine.stage >= Stage::Released
             && self.route.near >= Stage::Released
@@ -247,7 +246,8 @@ impl Session {
         }
         let (target, brings_memory) = (to.max(self.route.near), self.route.near < Stage::Released);
         if brings_memory && self.machine.stage == Stage::Checkpointed {
-            self.machine.saved.order(device_map, spare);
+            let saved = &mut self.machine.saved;
+            saved.keeper.request(&mut saved.devices, device_map, spare);
         }
         if target < self.machine.stage {
             self.walk(target, device_map)?;
@@ -291,9 +291,9 @@ impl Session {
         }
         let Machine { stage, saved, footprint, .. } = &mut *self.machine;
         if std::mem::take(&mut self.is_suspend) && *stage >= Stage::Released {
-            saved.offer(footprint);
+            saved.keeper.offer(&mut saved.devices, footprint);
         }
-        saved.leave_the_keeper();
+        saved.keeper.end_command(&mut saved.devices);
         self.publish();
         // Nothing is left to do for a second call.
         self.origin = self.machine.stage;
@@ -347,7 +347,8 @@ impl Session {
             }
             Phase::Shrink => {
                 machine.saved.on_host.release_all(memory)?;
-                machine.footprint = Footprint::measure(memory, machine.saved.devices())?;
+                machine.footprint =
+                    Footprint::measure(memory, machine.saved.devices.keys().copied())?;
                 machine.shrunk.shrink(memory);
             }
             Phase::DriverLock => driver_lock::lock(driver, timeout)?,
@@ -395,7 +396,7 @@ impl Session {
         work: impl FnOnce(&mut Self) -> Result<T, Cause>,
     ) -> Result<T, Error> {
         if self.phases.is_empty() {
-            placement::use_all_cores_of_the_process();
+            gpuckpt_host::use_all_cores_of_the_process();
             self.lifecycle.progress.copied_bytes.store(0, Relaxed);
             self.note_time(Phase::Check);
         }
@@ -432,7 +433,7 @@ impl Session {
             now.gpus = if stage > Stage::Released { footprint.uuids() } else { Vec::new() };
             now.harmed = (harmed && now.checkpointed) || is_orphaned;
             now.image_bytes = saved.image_bytes();
-            now.keeper = saved.keepers_answer.clone();
+            now.keeper = saved.keeper.answer.clone();
             match (self.origin > Stage::Locked, stage > Stage::Locked) {
                 (false, true) if stage == self.route.far => now.last_suspend = Some(report),
                 (true, false) => {

@@ -6,8 +6,8 @@
 
 use crate::{
     Cause, DRIVER_IMAGE, KeepImage, Lifecycle,
+    background::in_background,
     lifecycle::{machine::Machine, quiesce::quiesce},
-    workers::in_background,
 };
 use gpuckpt_cuda::ProcessState;
 use gpuckpt_host::memory_limits;

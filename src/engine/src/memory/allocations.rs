@@ -7,10 +7,10 @@ use super::{
     sharing::Sharing,
     slab::{Slab, SlabKey},
 };
-use crate::block::{Block, unmap_for_good, with_reservation};
+use crate::block::Block;
 use gpuckpt_cuda::{
     Address, AllocationProp, Code, Context, CuResult, Device, DeviceAttribute,
-    HANDLE_TYPE_DESCRIPTOR, Span, Stream,
+    HANDLE_TYPE_DESCRIPTOR, Span, Stream, unmap_for_good, with_reservation,
 };
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -4,10 +4,10 @@
 //! reached the range stays mapped, and a stream that gets the range again first waits for it.
 
 use super::{Kind, Tracked};
-use crate::block::{Block, View};
+use crate::block::Block;
 use gpuckpt_cuda::{
     Access, Address, AllocationProp, CallError, Code, Context, Device, Driver, Event, Pool,
-    Resource, Span, Stream,
+    Resource, Span, Stream, View,
 };
 use rangemap::RangeMap;
 use std::{

@@ -10,9 +10,9 @@ use super::{
     inventory::{OnHost, Standing},
     loans::{Borrowed, Loans},
 };
-use crate::block::{Block, HandleCell, View};
+use crate::block::{Block, HandleCell};
 use gpuckpt_cuda::{
-    Access, Address, AllocationProp, Code, CuResult, Driver, Location, MemHandle, Span,
+    Access, Address, AllocationProp, Code, CuResult, Driver, Location, MemHandle, Span, View,
 };
 use parking_lot::Mutex;
 use rangemap::RangeMap;

@@ -6,8 +6,8 @@
 use super::{
     LeftToDriver, Memory, Reason, Shareable, allocations::Allocation, sharing::Sharing, slab::Piece,
 };
-use crate::block::with_reservation;
-use gpuckpt_cuda::{Address, AllocationProp, Code, Context, CuResult, Span};
+
+use gpuckpt_cuda::{Address, AllocationProp, Code, Context, CuResult, Span, with_reservation};
 use std::os::fd::AsFd;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"gpuckpt1");

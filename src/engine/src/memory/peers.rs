@@ -1,8 +1,8 @@
 //! Peer access. The driver grants it for a context's own allocations, and for ours by mapping.
 
 use super::Memory;
-use crate::block::View;
-use gpuckpt_cuda::{Access, Address, Context, CuResult, Device, Span, Stream};
+
+use gpuckpt_cuda::{Access, Address, Context, CuResult, Device, Span, Stream, View};
 use std::collections::BTreeSet;
 
 /// An owner, a context that may touch its memory, and that context's device.

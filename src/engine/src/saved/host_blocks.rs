@@ -4,11 +4,10 @@
 //! bytes wait in the process's heap. The CPU can write to it at any time, so it is read only once
 //! every mapping of it is gone, and filled before any comes back.
 
-use crate::{
-    Cause, Memory,
-    block::{Block, View, unmap_for_good, with_reservation},
+use crate::{Cause, Memory, block::Block};
+use gpuckpt_cuda::{
+    Access, Address, CallError, Driver, Stream, View, unmap_for_good, with_reservation,
 };
-use gpuckpt_cuda::{Access, Address, CallError, Driver, Stream};
 use std::io;
 
 struct HostBlock {

@@ -1,13 +1,12 @@
-//! One device's part of a cycle, and the way back of its blocks: from the keeper where it helps, and
+//! One device's saved memory, and the way back of its blocks: from the keeper where it helps, and
 //! otherwise from the image.
 
-use crate::{
-    Cause, Delivery, Keeper, Traffic, UploadRequest,
-    block::Block,
-    timeline::{self, Running, Track},
-    transfer::{Transfer, buffers::Buffers},
-};
+use crate::{Cause, block::Block};
 use gpuckpt_cuda::{CallError, Code, Driver, Uuid};
+use gpuckpt_transfer::{
+    Buffers, Delivery, Keeper, Traffic, Transfer, UploadRequest,
+    timeline::{self, Running, Track},
+};
 use parking_lot::Mutex;
 use std::{
     os::fd::AsFd,
@@ -22,21 +21,22 @@ const KEEPERS_END: Duration = Duration::from_secs(5);
 const SPARSE: usize = 16;
 const RETRY: Duration = Duration::from_millis(10);
 
-/// An order, by the places of its blocks.
+/// An upload by the keeper, with the places of its blocks.
 struct Pending {
     places: Vec<usize>,
     delivery: Box<dyn Delivery>,
-    stretch: Running,
+    event: Running,
 }
 
 pub(crate) struct SavedDevice {
     /// In the order of their windows.
     pub blocks: Vec<Block>,
     pub transfer: Transfer,
+    pub buffers: Buffers,
     pub gpu: Uuid,
     /// What came of asking the keeper. After a failure it is not asked again in this command.
     pub keepers_answer: Option<Result<(), String>>,
-    /// Orders whose memory the keeper may still be letting go of.
+    /// Uploads whose memory the keeper may still be letting go of.
     pub delivered: Vec<Box<dyn Delivery>>,
     pending: Option<Pending>,
     /// Until when the GPU may be full of a failed keeper's memory.
@@ -46,17 +46,27 @@ pub(crate) struct SavedDevice {
 }
 
 impl SavedDevice {
-    pub fn new(blocks: Vec<Block>, transfer: Transfer, gpu: Uuid) -> Self {
+    pub fn new(blocks: Vec<Block>, transfer: Transfer, buffers: Buffers, gpu: Uuid) -> Self {
         let (keepers_answer, delivered, pending, crowded_until, traffic) = Default::default();
-        Self { blocks, transfer, gpu, keepers_answer, delivered, pending, crowded_until, traffic }
+        Self {
+            blocks,
+            transfer,
+            buffers,
+            gpu,
+            keepers_answer,
+            delivered,
+            pending,
+            crowded_until,
+            traffic,
+        }
     }
 
     /// The device memory that is neither there nor being made.
     pub fn missing_bytes(&self) -> u64 {
         let bytes = |block: &Block| block.window().len as u64;
-        let ordered = self.pending.iter().flat_map(|pending| &pending.places);
+        let requested = self.pending.iter().flat_map(|pending| &pending.places);
         let released: u64 = self.blocks.iter().filter(|block| block.is_released()).map(bytes).sum();
-        released - ordered.map(|&place| bytes(&self.blocks[place])).sum::<u64>()
+        released - requested.map(|&place| bytes(&self.blocks[place])).sum::<u64>()
     }
 
     pub fn filled_bytes(&self) -> u64 {
@@ -64,11 +74,11 @@ impl SavedDevice {
     }
 
     /// Shows the image to the keeper, or books a file's upload.
-    pub fn offer(&mut self, keeper: &dyn Keeper, buffers: &Buffers, restore_bytes: u64) {
-        let order = self.order_of(&self.choose(u64::MAX, Block::suits_the_keeper), self.gpu);
-        self.keepers_answer = match (self.transfer.file(), buffers.image.shared()) {
-            (Some(file), _) => keeper.book(&order, file, restore_bytes).err().map(Err),
-            (_, Some(image)) => Some(keeper.hold(&order, image, self.transfer.index())),
+    pub fn offer(&mut self, keeper: &dyn Keeper, restore_bytes: u64) {
+        let request = self.request_for(&self.choose(u64::MAX, Block::suits_the_keeper), self.gpu);
+        self.keepers_answer = match (self.buffers.store.file(), self.buffers.store.shared()) {
+            (Some(file), _) => keeper.book(&request, file, restore_bytes).err().map(Err),
+            (_, Some(image)) => Some(keeper.hold(&request, image, self.transfer.index())),
             _ => Some(Err("the host has refused memory that can be shared".into())),
         };
     }
@@ -79,29 +89,29 @@ impl SavedDevice {
         if self.has_given_up() {
             return None;
         }
-        if self.pending.is_none() && self.transfer.file().is_some() {
+        if self.pending.is_none() && self.buffers.store.file().is_some() {
             let places = self.choose(u64::MAX, Block::suits_the_keeper);
-            self.pending = self.start(places, self.gpu, |order| keeper.claim(order)).ok();
+            self.pending = self.start(places, self.gpu, |request| keeper.claim(request)).ok();
         }
         keeper.free_bytes(&self.gpu.to_string()).map_err(|why| self.give_up_the_keeper(why)).ok()?
     }
 
     /// Has the keeper begin on the blocks that it can bring to `gpu`, up to `limit` bytes in all.
-    pub fn order(&mut self, keeper: &dyn Keeper, gpu: Uuid, limit: u64) {
+    pub fn request_upload(&mut self, keeper: &dyn Keeper, gpu: Uuid, limit: u64) {
         if let Some(elsewhere) = self.pending.take_if(|it| it.delivery.gpu() != gpu.to_string()) {
             elsewhere.delivery.end();
         }
         let places = self.choose(limit, |block| block.suits_the_keeper() && block.is_released());
         if self.pending.is_none() && !places.is_empty() && !self.has_given_up() {
-            match self.start(places, gpu, |order| keeper.order(order)) {
+            match self.start(places, gpu, |request| keeper.request(request)) {
                 Ok(pending) => self.pending = Some(pending),
                 Err(why) => self.give_up_the_keeper(why),
             }
         }
     }
 
-    /// Ends the orders, and waits until the keeper holds none of their memory.
-    pub fn end_orders(&mut self) {
+    /// Ends the keeper's uploads, and waits until the keeper holds none of their memory.
+    pub fn end_uploads(&mut self) {
         let pending = self.pending.take().map(|pending| pending.delivery);
         pending.into_iter().chain(self.delivered.drain(..)).for_each(Delivery::end);
     }
@@ -110,7 +120,7 @@ impl SavedDevice {
     pub fn release(&mut self, driver: &Driver) -> Result<(), CallError> {
         self.forget_contents();
         self.blocks.iter_mut().try_for_each(|block| block.release(driver))?;
-        self.end_orders();
+        self.end_uploads();
         Ok(())
     }
 
@@ -118,13 +128,14 @@ impl SavedDevice {
     pub fn fill(
         &mut self,
         keeper: Option<&dyn Keeper>,
-        buffers: &mut Buffers,
         limit: u64,
         copied: &AtomicU64,
     ) -> Result<(), Cause> {
-        // What was ordered before the driver's restore had to leave room for that.
+        // What was requested before the driver's restore had to leave room for that.
         for _ in 0..2 {
-            keeper.inspect(|&keeper| self.order(keeper, self.gpu, limit));
+            if let Some(keeper) = keeper {
+                self.request_upload(keeper, self.gpu, limit);
+            }
             self.collect(copied);
         }
         let (mut places, driver) = (self.choose(limit, |_| true), self.transfer.driver);
@@ -146,22 +157,26 @@ impl SavedDevice {
             error.code == Code::OUT_OF_MEMORY
                 && crowded_until.is_some_and(|end| Instant::now() < end)
         };
-        let traffic = self.transfer.upload(buffers, &windows, copied, |mapped_up_to| {
-            for block in chosen.lock().iter_mut() {
-                while let Err(error) = block.restore(driver) {
-                    is_crowded(&error).then(|| thread::sleep(RETRY)).ok_or(error)?;
+        let traffic =
+            self.transfer.upload(&mut self.buffers, &windows, copied, |mapped_up_to| {
+                for block in chosen.lock().iter_mut() {
+                    while let Err(error) = block.restore(driver) {
+                        if !is_crowded(&error) {
+                            return Err(error);
+                        }
+                        thread::sleep(RETRY);
+                    }
+                    mapped_up_to(block.window().end());
                 }
-                mapped_up_to(block.window().end());
-            }
-            Ok(())
-        })?;
+                Ok(())
+            })?;
         self.note_filled(&places, traffic);
         Ok(())
     }
 
     /// Ends the way back, once every block is filled.
-    pub fn finish(&mut self, buffers: &mut Buffers) -> Result<Traffic, Cause> {
-        let verified = self.transfer.finish(buffers).inspect_err(|error| {
+    pub fn finish(&mut self) -> Result<Traffic, Cause> {
+        let verified = self.transfer.finish(&mut self.buffers).inspect_err(|error| {
             if self.traffic.by_keeper > 0 {
                 self.keepers_answer = Some(Err(error.to_string()));
             }
@@ -191,9 +206,9 @@ impl SavedDevice {
         blocks.into_iter().filter(fits).map(|(place, _)| place).collect()
     }
 
-    fn order_of(&self, places: &[usize], gpu: Uuid) -> UploadRequest {
+    fn request_for(&self, places: &[usize], gpu: Uuid) -> UploadRequest {
         let blocks = places.iter().map(|&place| self.blocks[place].shape()).collect();
-        UploadRequest { image: self.transfer.image_id(), gpu: gpu.to_string(), blocks }
+        UploadRequest { image: self.buffers.store.id(), gpu: gpu.to_string(), blocks }
     }
 
     fn start(
@@ -202,23 +217,23 @@ impl SavedDevice {
         gpu: Uuid,
         ask: impl FnOnce(&UploadRequest) -> Result<Box<dyn Delivery>, String>,
     ) -> Result<Pending, String> {
-        let stretch = timeline::begin(Track::Keeper(self.transfer.device), "order", 0);
-        ask(&self.order_of(&places, gpu)).map(|delivery| Pending { places, delivery, stretch })
+        let event = timeline::begin(Track::Keeper(self.transfer.device), "order", 0);
+        ask(&self.request_for(&places, gpu)).map(|delivery| Pending { places, delivery, event })
     }
 
     fn collect(&mut self, copied: &AtomicU64) {
-        let Some(Pending { places, mut delivery, stretch }) = self.pending.take() else { return };
+        let Some(Pending { places, mut delivery, event }) = self.pending.take() else { return };
         let (driver, mut counted) = (self.transfer.driver, 0);
         let mut blocks = places.iter();
         let imported = driver.in_context(self.transfer.context, || {
             loop {
-                let parcel = delivery.next().map_err(Cause::Keeper)?;
-                for (descriptor, &place) in parcel.descriptors.iter().zip(&mut blocks) {
+                let batch = delivery.next().map_err(Cause::Keeper)?;
+                for (descriptor, &place) in batch.descriptors.iter().zip(&mut blocks) {
                     self.blocks[place].import(driver, descriptor.as_fd())?;
                 }
-                copied.fetch_add(parcel.copied.saturating_sub(counted), Relaxed);
-                counted = counted.max(parcel.copied);
-                match parcel.done {
+                copied.fetch_add(batch.copied.saturating_sub(counted), Relaxed);
+                counted = counted.max(batch.copied);
+                match batch.done {
                     Some(traffic) if blocks.len() == 0 => return Ok(traffic),
                     Some(_) => return Err(Cause::Keeper("it has left blocks out".into())),
                     None => {}
@@ -227,7 +242,7 @@ impl SavedDevice {
         });
         match imported {
             Ok(traffic) => {
-                stretch.end_after(traffic.keeper_time, traffic.sent);
+                event.end_after(traffic.keeper_time, traffic.sent);
                 self.note_filled(&places, traffic);
                 self.delivered.push(delivery);
                 self.keepers_answer = Some(Ok(()));

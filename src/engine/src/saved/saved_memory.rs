@@ -1,26 +1,26 @@
 //! The memory of one cycle: what is saved, where it is, and how to put it back.
 
 use crate::{
-    Cause, Config, Delivery, Keeper, Marked, Memory, Spare, Traffic,
+    Cause, Config, Memory, Spare,
+    background::in_background,
     block::Block,
-    placement,
     saved::{
         borrowings::{Borrowings, placeholder},
-        footprint::Footprint,
+        discards::Discards,
         host_blocks::HostBlocks,
+        keeper_uploads::KeeperUploads,
+        kernel_cache::KernelCache,
         saved_device::SavedDevice,
     },
-    transfer::{Transfer, buffers::Buffers},
-    workers::in_background,
 };
-use gpuckpt_codec::Compiled;
 use gpuckpt_cuda::{Address, Device, Driver, GpuPair, Resource};
 use gpuckpt_host::is_in_memory;
 use gpuckpt_image::side_by_side;
+use gpuckpt_transfer::{Buffers, Keeper, Traffic, Transfer};
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 use std::{
-    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Instant,
@@ -28,103 +28,84 @@ use std::{
 
 #[derive(Default)]
 pub(crate) struct SavedMemory {
-    parts: BTreeMap<Device, SavedDevice>,
-    /// The host buffers of each saved device, which are kept from one cycle to the next.
-    buffers: BTreeMap<Device, Buffers>,
+    /// Empty between cycles.
+    pub devices: BTreeMap<Device, SavedDevice>,
+    /// The host buffers that the last cycle has left, for the next to use again.
+    kept: BTreeMap<Device, Buffers>,
     /// Devices that have memory and had no context, and whose primary one the copies retain.
     retained: Vec<Device>,
     pub borrowed: Borrowings,
     pub on_host: HostBlocks,
     /// The handles in the image of which the application may have descriptors.
     exported: BTreeSet<(u32, u64)>,
-    /// The codec kernels for each device that has had a context; `None` where the GPU is too old.
-    kernels: BTreeMap<Device, Option<Compiled>>,
-    /// The keeper, if this cycle may upload through it.
-    keeper: Option<&'static dyn Keeper>,
-    /// The keeper's uploads of the last cycle, whose memory it may still be letting go of.
-    delivered: Vec<Box<dyn Delivery>>,
-    /// What came of asking the keeper, as of the latest command that did.
-    pub keepers_answer: Option<Result<(), String>>,
-    /// The marked bytes that the latest suspend has dropped.
-    discarded: RangeSet<Address>,
-    /// Those that are in the image, since the process was suspended before they were to be dropped.
-    discarded_late: Vec<Marked>,
+    pub kernels: KernelCache,
+    pub keeper: KeeperUploads,
+    pub discards: Discards,
+    /// That of the latest copy.
     traffic: Traffic,
 }
 
 impl SavedMemory {
+    /// The size of the images in host memory, in use or kept.
     pub fn image_bytes(&self) -> u64 {
-        self.buffers.values().map(Buffers::image_bytes).sum()
+        self.buffers().map(|buffers| buffers.store.host_bytes() as u64).sum()
     }
 
     /// The host memory that is in use or kept, and that the host does not count as available.
     pub fn resident_bytes(&self) -> u64 {
-        self.buffers.values().map(Buffers::resident_bytes).sum()
+        self.buffers().map(Buffers::resident_bytes).sum()
     }
 
-    pub fn devices(&self) -> impl Iterator<Item = Device> {
-        self.parts.keys().copied()
+    pub fn is_pinned(&self) -> bool {
+        self.buffers().any(|buffers| !buffers.pins.is_empty())
     }
 
     /// The memory that is still to be made on each device.
     pub fn missing_bytes(&self) -> impl Iterator<Item = (Device, u64)> {
-        self.parts.iter().map(|(&device, part)| (device, part.missing_bytes()))
+        self.devices.iter().map(|(&device, saved)| (device, saved.missing_bytes()))
     }
 
     /// The files that hold the memory.
     pub fn files(&self) -> Vec<PathBuf> {
-        self.parts.values().filter_map(|part| part.transfer.file().map(Path::to_owned)).collect()
+        self.buffers().filter_map(|buffers| buffers.store.file().map(Path::to_owned)).collect()
     }
 
     /// Fails unless those are there and look whole. They may have been moved to `folder`.
     pub fn find_files(&mut self, folder: Option<&Path>) -> Result<(), Cause> {
-        self.parts.values_mut().try_for_each(|part| part.transfer.find_file(folder))
+        self.devices
+            .values_mut()
+            .try_for_each(|saved| saved.buffers.store.find_file(folder))
+            .map_err(|error| Cause::Transfer(error.into()))
     }
 
     /// Moves the image of released memory to files in `folder`.
     pub fn write_to(&mut self, folder: &Path, copied: &AtomicU64) -> Result<(), Cause> {
-        self.each_device(|part, buffers| part.transfer.write_to(folder, buffers, copied))
+        self.each_device(|saved| Ok(saved.transfer.write_to(folder, &mut saved.buffers, copied)?))
     }
 
     /// The host memory that [`Self::write_to`] takes.
     pub fn host_bytes_to_move(&self, folder: &Path) -> u64 {
-        let transfers = self.parts.values().map(|part| &part.transfer);
-        let moving = transfers.filter(|it| it.file().and_then(Path::parent) != Some(folder));
-        moving.filter(|_| is_in_memory(folder)).map(|it| it.index().image_bytes() as u64).sum()
+        let is_elsewhere = |saved: &&SavedDevice| {
+            saved.buffers.store.file().and_then(Path::parent) != Some(folder)
+        };
+        let moving = self.devices.values().filter(is_elsewhere);
+        moving
+            .filter(|_| is_in_memory(folder))
+            .map(|saved| saved.transfer.index().image_bytes() as u64)
+            .sum()
     }
 
     /// That of the latest copy.
     pub fn traffic(&self) -> Traffic {
-        let discarded = self.discarded.iter().map(|range| range.end - range.start).sum();
-        Traffic { discarded, ..self.traffic }
-    }
-
-    /// Has the marked bytes of an image that is already saved come back as zeros.
-    pub fn discard_late(&mut self, memory: &Memory) {
-        self.discarded_late.extend(memory.marks());
-    }
-
-    /// Finds each device's kernels. That may take the loader's lock, so the gate must be open.
-    pub fn find_kernels(&mut self, memory: &Memory) {
-        for (_, device) in memory.contexts.live().unwrap_or_default() {
-            if let Entry::Vacant(slot) = self.kernels.entry(device) {
-                match Compiled::for_device(memory.driver, device) {
-                    Ok(code) => _ = slot.insert(code),
-                    Err(error) => tracing::warn!("GPU {} gets no kernels: {error}", device.0),
-                }
-            }
-        }
-    }
-
-    pub fn is_pinned(&self) -> bool {
-        self.buffers.values().any(|buffers| !buffers.pins.is_empty())
+        Traffic { discarded: self.discards.bytes(), ..self.traffic }
     }
 
     /// Unpins the image, or at least one piece of it `until` then. The application must be at rest.
     pub fn unpin(&mut self, memory: &Memory, until: Option<Instant>) -> Result<(), Cause> {
         let contexts = if self.is_pinned() { memory.contexts.live()? } else { return Ok(()) };
         let lives = |context| contexts.iter().any(|&(live, _)| live == context);
-        for Buffers { pins, .. } in self.buffers.values_mut() {
+        let in_use = self.devices.values_mut().map(|saved| &mut saved.buffers);
+        for Buffers { pins, .. } in in_use.chain(self.kept.values_mut()) {
             while !pins.is_empty() {
                 pins.unpin_one(memory.driver, lives)?;
                 if until.is_some_and(|until| Instant::now() >= until) {
@@ -145,12 +126,12 @@ impl SavedMemory {
         copied: &AtomicU64,
     ) -> Result<(), Cause> {
         self.unpin(memory, None)?;
-        self.keeper = keeper;
+        self.keeper.keeper = keeper;
         memory.loans.set_disturbed(false);
-        self.discarded = memory.zero(&if config.discard { memory.marks() } else { Vec::new() })?;
-        let planned = self.plan(memory, config, self.discarded.clone());
+        let zeros = self.discards.begin_cycle(memory, config.discard)?;
+        let planned = self.plan(memory, config, zeros);
         let saved = planned.and_then(|()| self.download(memory, waits_for_resumes, copied));
-        saved.inspect_err(|_| self.drop_parts(memory.driver))
+        saved.inspect_err(|_| self.drop_devices(memory.driver))
     }
 
     /// Surveys the memory, and returns the size that its image would have. That changes no byte. The
@@ -160,13 +141,13 @@ impl SavedMemory {
         let (zeros, total) =
             (memory.marked().into_iter().filter(|_| config.discard), AtomicU64::new(0));
         let measured = self.plan(memory, config, zeros.collect()).and_then(|()| {
-            self.each_device(|part, buffers| {
-                let _allocation = memory.restores.wait_for(part.gpu);
-                total.fetch_add(part.transfer.measure(buffers)?, Relaxed);
+            self.each_device(|saved| {
+                let _allocation = memory.restores.wait_for(saved.gpu);
+                total.fetch_add(saved.transfer.measure(&mut saved.buffers)?, Relaxed);
                 Ok(())
             })
         });
-        self.drop_parts(memory.driver);
+        self.drop_devices(memory.driver);
         measured.map(|()| total.into_inner())
     }
 
@@ -179,9 +160,9 @@ impl SavedMemory {
     ) -> Result<(), Cause> {
         self.unpin(memory, None)?;
         copied.store(0, Relaxed);
-        self.copy_each_device(|part, buffers| {
-            let allocation = waits_for_resumes.then(|| memory.restores.wait_for(part.gpu));
-            part.transfer.download(buffers, copied, || drop(allocation))
+        self.copy_each_device(|saved| {
+            let allocation = waits_for_resumes.then(|| memory.restores.wait_for(saved.gpu));
+            Ok(saved.transfer.download(&mut saved.buffers, copied, || drop(allocation))?)
         })
     }
 
@@ -191,54 +172,15 @@ impl SavedMemory {
         self.unpin(memory, None)?;
         memory.loans.neighbours.replace_descriptors(&self.exported, &placeholder)?;
         self.on_host.release_shared(memory)?;
-        self.each_device(|part, _| Ok(part.release(memory.driver)?))?;
-        self.delivered.drain(..).for_each(Delivery::end);
+        self.each_device(|saved| Ok(saved.release(memory.driver)?))?;
+        self.keeper.end_earlier_uploads();
         memory.set_foreign(BTreeSet::new());
         Ok(())
     }
 
-    /// Shows the keeper the image of released memory.
-    pub fn offer(&mut self, footprint: &Footprint) {
-        let Some(keeper) = self.keeper else { return };
-        for ((&device, part), buffers) in self.parts.iter_mut().zip(self.buffers.values()) {
-            part.offer(keeper, buffers, footprint.restore_bytes(device, part.missing_bytes()));
-        }
-    }
-
-    /// Takes over the uploads that the keeper has begun ahead of the process. Returns the free memory
-    /// of the devices that it sees.
-    pub fn look_ahead(&mut self) -> BTreeMap<Device, u64> {
-        let keeper = self.keeper;
-        let free =
-            |(&device, part): (_, &mut SavedDevice)| Some((device, part.look_ahead(keeper?)?));
-        self.parts.iter_mut().filter_map(free).collect()
-    }
-
-    /// Has the keeper begin on what fits in the spare room. This makes no driver call.
-    pub fn order(&mut self, device_map: &[GpuPair], spare: &Spare) {
-        let Some(keeper) = self.keeper else { return };
-        for part in self.parts.values_mut() {
-            let gpu = part.gpu.moved_by(device_map);
-            part.order(keeper, gpu, spare.on(gpu));
-        }
-    }
-
-    /// Ends a command's dealings with the keeper.
-    pub fn leave_the_keeper(&mut self) {
-        for part in self.parts.values_mut() {
-            part.end_orders();
-        }
-        self.note_keepers_answer();
-    }
-
-    fn note_keepers_answer(&mut self) {
-        let answers = self.parts.values_mut().filter_map(|part| part.keepers_answer.take());
-        self.keepers_answer = answers.reduce(Result::and).or(self.keepers_answer.take());
-    }
-
     /// Notes a restore onto other GPUs.
     pub fn follow(&mut self, device_map: &[GpuPair]) {
-        self.parts.values_mut().for_each(|part| part.gpu = part.gpu.moved_by(device_map));
+        self.devices.values_mut().for_each(|saved| saved.gpu = saved.gpu.moved_by(device_map));
     }
 
     /// Brings back what fits in the spare room, or else everything. The image stays whole.
@@ -249,10 +191,10 @@ impl SavedMemory {
         copied: &AtomicU64,
     ) -> Result<(), Cause> {
         self.unpin(memory, None)?;
-        copied.store(self.parts.values().map(SavedDevice::filled_bytes).sum(), Relaxed);
-        let keeper = self.keeper;
-        self.each_device(|part, buffers| {
-            part.fill(keeper, buffers, spare.map_or(u64::MAX, |spare| spare.on(part.gpu)), copied)
+        copied.store(self.devices.values().map(SavedDevice::filled_bytes).sum(), Relaxed);
+        let keeper = self.keeper.keeper;
+        self.each_device(|saved| {
+            saved.fill(keeper, spare.map_or(u64::MAX, |spare| spare.on(saved.gpu)), copied)
         })
     }
 
@@ -260,7 +202,7 @@ impl SavedMemory {
     pub fn restore(&mut self, memory: &Memory, copied: &AtomicU64) -> Result<(), Cause> {
         self.fill(memory, None, copied)?;
         self.copy_each_device(SavedDevice::finish)?;
-        self.discarded.extend(memory.zero(&self.discarded_late)?);
+        self.discards.zero_late_ones(memory)?;
         self.on_host.restore(memory)?;
         memory.loans.neighbours.replace_descriptors(&self.exported, &|what| {
             Ok(memory.export(what).map_err(Cause::Export)?.descriptor)
@@ -269,13 +211,17 @@ impl SavedMemory {
 
     /// Keeps the image between cycles, but lets the kernel take its pages.
     pub fn make_reclaimable(&mut self) {
-        self.buffers.values_mut().for_each(Buffers::make_reclaimable);
+        self.kept.values_mut().for_each(Buffers::make_reclaimable);
     }
 
     /// Gives the image back between cycles, on another thread.
     pub fn give_back(&mut self) {
-        let buffers = std::mem::take(&mut self.buffers);
-        in_background(move || buffers.into_values().for_each(Buffers::release));
+        let kept = std::mem::take(&mut self.kept);
+        in_background(move || kept.into_values().for_each(|buffers| buffers.store.release()));
+    }
+
+    fn buffers(&self) -> impl Iterator<Item = &Buffers> {
+        self.devices.values().map(|saved| &saved.buffers).chain(self.kept.values())
     }
 
     fn plan(
@@ -293,10 +239,10 @@ impl SavedMemory {
         self.on_host = HostBlocks::new(memory.host_blocks());
         self.exported = memory.exported_handles();
         let contexts = memory.contexts.live()?;
-        let streams = config.streams.unwrap_or_else(|| placement::default_streams(by_device.len()));
-        let is_shared = self.keeper.is_some() && config.store.is_none();
-        self.buffers.retain(|device, buffers| {
-            by_device.contains_key(device) && buffers.image.shared().is_some() == is_shared
+        let streams = config.copy.streams_for_each_of(by_device.len());
+        let is_shared = self.keeper.keeper.is_some() && config.copy.store.is_none();
+        self.kept.retain(|device, buffers| {
+            by_device.contains_key(device) && buffers.store.shared().is_some() == is_shared
         });
         for (device, mut blocks) in by_device {
             // Any context on a device sees all of the memory that is mapped for the device.
@@ -304,39 +250,42 @@ impl SavedMemory {
                 Some(&(context, _)) => context,
                 None => driver.retain_primary(device).inspect(|_| self.retained.push(device))?,
             };
-            if let Entry::Vacant(slot) = self.buffers.entry(device) {
-                slot.insert(Buffers::new(driver, device, is_shared)?);
-            }
             let gpu = driver.uuid(device)?;
+            let buffers = match self.kept.remove(&device) {
+                Some(kept) => kept,
+                None => Buffers::new(driver, device, is_shared)?,
+            };
             if let Err(error) = blocks.iter_mut().try_for_each(|block| block.open_window(driver)) {
+                self.kept.insert(device, buffers);
                 close_windows(driver, blocks);
                 return Err(error.into());
             }
             blocks.sort_by_key(Block::window);
             let windows = Vec::from_iter(blocks.iter().map(Block::window));
-            let code = self.kernels.get(&device).cloned().flatten();
+            let code = self.kernels.of(device);
             let transfer =
-                Transfer::new(driver, (context, device), &windows, config, streams, code)
-                    .knowing(zeros.clone());
-            self.parts.insert(device, SavedDevice::new(blocks, transfer, gpu));
+                Transfer::new(driver, (context, device), &windows, &config.copy, streams, code)
+                    .with_zeros(zeros.clone());
+            self.devices.insert(device, SavedDevice::new(blocks, transfer, buffers, gpu));
         }
         Ok(())
     }
 
     /// Drops what only the copies needed, once the device holds the memory.
     pub fn end_cycle(&mut self, memory: &Memory) {
-        let blocks = self.parts.values().flat_map(|part| &part.blocks);
+        let blocks = self.devices.values().flat_map(|saved| &saved.blocks);
         memory.set_foreign(blocks.filter(|block| block.is_foreign).map(|block| block.id).collect());
-        self.note_keepers_answer();
-        self.delivered.extend(self.parts.values_mut().flat_map(|part| part.delivered.drain(..)));
-        self.drop_parts(memory.driver);
+        self.keeper.end_cycle(&mut self.devices);
+        self.drop_devices(memory.driver);
     }
 
-    fn drop_parts(&mut self, driver: &Driver) {
+    fn drop_devices(&mut self, driver: &Driver) {
         (self.borrowed, self.on_host) = Default::default();
-        self.discarded_late.clear();
-        for part in std::mem::take(&mut self.parts).into_values() {
-            close_windows(driver, part.blocks);
+        self.discards.forget_late_ones();
+        for (device, mut saved) in std::mem::take(&mut self.devices) {
+            close_windows(driver, saved.blocks);
+            saved.buffers.store.forget_file();
+            self.kept.insert(device, saved.buffers);
         }
         for device in self.retained.drain(..) {
             let _ = driver.give_back(Resource::PrimaryContext(device));
@@ -345,18 +294,17 @@ impl SavedMemory {
 
     fn each_device(
         &mut self,
-        work: impl Fn(&mut SavedDevice, &mut Buffers) -> Result<(), Cause> + Sync,
+        work: impl Fn(&mut SavedDevice) -> Result<(), Cause> + Sync,
     ) -> Result<(), Cause> {
-        let jobs = self.parts.values_mut().zip(self.buffers.values_mut()).collect();
-        side_by_side(jobs, |(part, buffers)| work(part, buffers))
+        side_by_side(self.devices.values_mut().collect(), work)
     }
 
     fn copy_each_device(
         &mut self,
-        copy: impl Fn(&mut SavedDevice, &mut Buffers) -> Result<Traffic, Cause> + Sync,
+        copy: impl Fn(&mut SavedDevice) -> Result<Traffic, Cause> + Sync,
     ) -> Result<(), Cause> {
         let total = Mutex::new(Traffic::default());
-        self.each_device(|part, buffers| copy(part, buffers).map(|more| total.lock().add(more)))?;
+        self.each_device(|saved| copy(saved).map(|more| total.lock().add(more)))?;
         self.traffic = total.into_inner();
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! The keeper's GPUs. Unless a resume has given it room, it takes memory only in its own turn, so
 //! that it never takes what a restore counts on.
 
+use super::gpu::KeeperGpu;
 use crate::GpuStatus;
 use gpuckpt_control::NO_DRIVER;
 use gpuckpt_coordinator::{
@@ -8,7 +9,6 @@ use gpuckpt_coordinator::{
     locks::{GpuLock, Waited},
 };
 use gpuckpt_cuda::{Device, Driver, Uuid};
-use gpuckpt_engine::KeeperGpu;
 use gpuckpt_protocol::units::Bytes;
 use parking_lot::Mutex;
 use std::{

@@ -1,9 +1,11 @@
 //! The images that processes share with the keeper. Each goes when its process drops it or dies.
 
-use super::Source;
+use super::{
+    Source,
+    gpu::{KeeperGpu, PinnedImage},
+};
 use crate::{ImageStatus, messages::Hold};
-use gpuckpt_engine::{ImageId, KeeperGpu, PinnedImage};
-use gpuckpt_image::SharedBuffer;
+use gpuckpt_image::{ForeignBuffer, ImageId};
 use parking_lot::Mutex;
 use std::{
     collections::BTreeMap,
@@ -37,7 +39,9 @@ impl Held {
             let (inode, mut entries) = (rustix::fs::fstat(&file)?.st_ino, self.0.lock());
             let image = match entries.get(&inode) {
                 Some(same) if same.generation == generation => same.source.image.clone(),
-                _ => Arc::new(PinnedImage::new(keeper_gpu, SharedBuffer::open(file.try_clone()?)?)),
+                _ => {
+                    Arc::new(PinnedImage::new(keeper_gpu, ForeignBuffer::open(file.try_clone()?)?))
+                }
             };
             if !entries.contains_key(&inode) {
                 thread::Builder::new().spawn(move || self.remove_at_its_end(inode, file))?;
@@ -74,7 +78,7 @@ impl Held {
     }
 
     fn remove_at_its_end(&self, inode: u64, file: OwnedFd) {
-        if let Err(error) = SharedBuffer::await_end(file.as_fd()) {
+        if let Err(error) = ForeignBuffer::await_end(file.as_fd()) {
             tracing::warn!("an image is dropped, since its end cannot be seen: {error}");
         }
         let entry = self.0.lock().remove(&inode);

@@ -1,12 +1,12 @@
-//! An upload on a thread of its own, and its way to the process in parcels.
+//! An upload on a thread of its own, and its way to the process in batches.
 
-use super::Source;
+use super::{Source, gpu::KeeperGpu, upload::Upload};
 use crate::{
     line::Line,
     messages::{Reply, Request},
 };
 use gpuckpt_control::wire::MAX_DESCRIPTORS;
-use gpuckpt_engine::{KeeperGpu, Traffic, Upload, UploadRequest};
+use gpuckpt_transfer::{Traffic, UploadRequest};
 use std::{
     os::fd::AsFd,
     sync::Arc,
@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// The longest that a parcel is waited for before an empty one goes.
+/// The longest that a batch is waited for before an empty one goes.
 const TICK: Duration = Duration::from_millis(100);
 const POLL: Duration = Duration::from_micros(200);
 /// The driver makes no memory during parts of a restore. So the process starts that only once one
@@ -53,7 +53,7 @@ impl Job {
     }
 
     pub fn order(&self) -> &UploadRequest {
-        &self.upload.order
+        &self.upload.request
     }
 
     /// Waits until it has taken all of its memory, or has failed.
@@ -63,18 +63,18 @@ impl Job {
         }
     }
 
-    /// Sends a parcel each time that the process asks. The first is empty.
+    /// Sends a batch each time that the process asks. The first is empty.
     pub fn deliver(mut self, line: &Line) -> Result<(), String> {
         let (upload, mut sent) = (self.upload.clone(), 0);
-        let count = upload.order.blocks.len();
-        let parcel = |blocks, done| Reply::Parcel {
-            gpu: upload.order.gpu.clone(),
+        let count = upload.request.blocks.len();
+        let batch = |blocks, done| Reply::Batch {
+            gpu: upload.request.gpu.clone(),
             blocks,
             copied: upload.copied(),
             done,
         };
         self.wait(|| upload.made() >= count.div_ceil(HEAD_START));
-        line.send(&parcel(0, None), &[])?;
+        line.send(&batch(0, None), &[])?;
         while sent < count || self.worker.is_some() {
             let (Request::Next, _) = line.receive()? else {
                 return Err("an order is under way".into());
@@ -85,7 +85,7 @@ impl Job {
             let descriptors = upload.export(sent..end).map_err(|error| error.to_string())?;
             let done = (has_ended && end == upload.made()).then(|| self.join()).transpose()?;
             line.send(
-                &parcel(end - sent, done),
+                &batch(end - sent, done),
                 &Vec::from_iter(descriptors.iter().map(AsFd::as_fd)),
             )?;
             sent = end;

@@ -1,19 +1,22 @@
 //! `gpuckpt keeper`: one thread for each connection.
 
+mod gpu;
 mod gpus;
 mod held;
 mod job;
 mod staged;
+mod upload;
 
 use crate::{
     ImageStatus, KeeperEndpoint, Status,
     line::Line,
     messages::{Reply, Request},
 };
-use gpuckpt_engine::{ImageId, PinnedImage, UploadRequest};
+use gpu::PinnedImage;
 use gpuckpt_host::memory_limits;
-use gpuckpt_image::Index;
+use gpuckpt_image::{ImageId, Index};
 use gpuckpt_protocol::units::Bytes;
+use gpuckpt_transfer::UploadRequest;
 use gpus::Gpus;
 use held::Held;
 use job::Job;

@@ -1,11 +1,13 @@
 //! The image files that the keeper has read into pinned memory, under a budget.
 
-use super::Source;
+use super::{
+    Source,
+    gpu::{KeeperGpu, PinnedImage},
+};
 use crate::ImageStatus;
 use gpuckpt_coordinator::locks::HostReservation;
-use gpuckpt_engine::{ImageId, KeeperGpu, PinnedImage};
 use gpuckpt_host::memory_limits;
-use gpuckpt_image::Reader;
+use gpuckpt_image::{ImageId, Reader};
 use gpuckpt_protocol::{HostRoom, units::Bytes};
 use parking_lot::Mutex;
 use std::{

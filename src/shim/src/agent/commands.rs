@@ -35,11 +35,11 @@ fn answer_in(runtime: &'static Runtime, request: Request, caller: &mut Caller) -
         }
         Request::StepAside => {
             // A dump by CRIU follows, and its snapshot needs the image files as they are.
-            gpuckpt_engine::keep_image_files();
+            gpuckpt_image::keep_image_files();
             Reply::Status(report::current(runtime))
         }
         Request::Inspect => Reply::Inspection(report::inspection(runtime)),
-        Request::Trace => Reply::Trace(gpuckpt_engine::timeline::take()),
+        Request::Trace => Reply::Trace(gpuckpt_transfer::timeline::take()),
         Request::Join { request, party } => {
             match Member::join(runtime, &Commands, &request, party, &Terms::default()) {
                 Ok(member) => follow(member, Reply::Status(report::current(runtime)), caller),

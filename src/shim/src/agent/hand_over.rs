@@ -67,7 +67,7 @@ fn await_unlock(runtime: &Runtime, commander: &dyn Commander, cycle: u64, socket
             thread::sleep(POLL);
             continue;
         }
-        gpuckpt_engine::keep_image_files();
+        gpuckpt_image::keep_image_files();
         match commander.on_itself(&Request::resume(None)) {
             Err(failure) if !failure.harmed => thread::sleep(RETRY),
             _ => return,

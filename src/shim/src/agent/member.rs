@@ -92,7 +92,8 @@ impl Member {
             return Err(Failure::refusal("the image's folder must be an absolute path"));
         }
         if let Request::Suspend(_) | Request::Lock { .. } | Request::Checkpoint = request
-            && let Some(folder) = options.folder.as_ref().or(settings::get().engine.store.as_ref())
+            && let Some(folder) =
+                options.folder.as_ref().or(settings::get().engine.copy.store.as_ref())
         {
             make_runtime_folder_above(folder, &settings::get().runtime_dir);
         }

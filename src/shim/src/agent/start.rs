@@ -20,9 +20,10 @@ use crate::{
 };
 use gpuckpt_control::{CONTROL_THREAD, Server};
 use gpuckpt_cuda::Driver;
-use gpuckpt_engine::{Keeper, Lifecycle, Memory};
+use gpuckpt_engine::{Lifecycle, Memory};
 use gpuckpt_keeper::KeeperEndpoint;
 use gpuckpt_protocol::{Request, State};
+use gpuckpt_transfer::Keeper;
 use std::{
     io,
     sync::atomic::{

@@ -8,10 +8,12 @@ use gpuckpt_coordinator::{
     locks::{GpuLock, Waited},
 };
 use gpuckpt_cuda::{CallError, Device, DeviceAttribute, Direct, Driver, Pins, Scratch, Span};
-use gpuckpt_engine::{RING_CORES, cores, node_of};
+use gpuckpt_host::{cores, has_cores_on};
 use gpuckpt_image::HostBuffer;
 use gpuckpt_protocol::units::Bytes;
+use gpuckpt_transfer::{RING_CORES, node_of};
 use serde::Serialize;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const SAMPLE: usize = 256 << 20;
@@ -118,7 +120,7 @@ fn of_a_gpu(
             .unless(capability < (7, 5), Level::Warning, "use a GPU of capability 7.5 or more, or nothing is skipped or compressed")
             .unless(!can_remap, Level::Warning, "use a GPU with virtual memory management, or all moves at the driver's speed"),
         Finding::ok(check(" NUMA"), near).unless(
-            node.is_some_and(|node| !gpuckpt_engine::has_cores_on(node)),
+            node.is_some_and(|node| !has_cores_on(node)),
             Level::Warning,
             format!("run the process there, with `numactl --cpunodebind={}`", node.unwrap_or(0)),
         ),
@@ -149,10 +151,11 @@ fn measure(driver: &'static Driver, device: Device, uuid: &str) -> Result<f64, S
     let mut sample = HostBuffer::new(SAMPLE, node_of(driver, device))
         .map_err(|error| format!("not measured: {error}; free host memory"))?;
     sample.fill(1);
+    let sample = Arc::new(sample);
     let copy = |context| {
         let (target, mut pins) = (Scratch::new(driver, context, SAMPLE)?, Pins::default());
-        pins.pin(driver, context, &sample)?;
-        let mut direct = Direct::new(driver, &sample, usize::MAX)?;
+        pins.pin(driver, context, sample.clone(), 0..SAMPLE)?;
+        let mut direct = Direct::new(driver, &*sample, usize::MAX)?;
         let time = |_| {
             let start = Instant::now();
             direct.upload(0, &[Span { address: target.at(0), len: SAMPLE }])?;

@@ -2,9 +2,9 @@
 
 use super::{Finding, Level};
 use crate::{installation, keeper};
-use gpuckpt_engine::{RING_CORES, cores};
-use gpuckpt_host::memory_limits;
+use gpuckpt_host::{cores, memory_limits};
 use gpuckpt_protocol::{HostRoom, units::Bytes};
+use gpuckpt_transfer::RING_CORES;
 use rustix::process::{Resource, getrlimit};
 use std::{fs, path::Path};
 

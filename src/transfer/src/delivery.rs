@@ -1,23 +1,14 @@
 //! A keeper is a second process with a live context, which uploads an image while the driver restores
-//! the image's process. This module has what the two exchange, and [`KeeperGpu`] the keeper's work.
+//! the image's process. This module has what the two exchange.
 //!
 //! The keeper makes new memory and fills it, and the process imports that. The process trusts none
 //! of it before the keeper has reported the end of its copies, so it can always go on without one.
 
-mod gpu;
-mod upload;
-
-pub use gpu::{KeeperGpu, PinnedImage};
-pub use upload::Upload;
-
 use crate::Traffic;
 use gpuckpt_cuda::{Address, Span};
-use gpuckpt_image::{Index, SharedBuffer};
+use gpuckpt_image::{ImageId, Index, SharedBuffer};
 use serde::{Deserialize, Serialize};
 use std::{os::fd::OwnedFd, path::Path};
-
-/// Names the contents of an image. Each suspend draws a new one.
-pub type ImageId = [u8; 16];
 
 /// One physical allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,7 +24,8 @@ pub struct Shape {
 }
 
 impl Shape {
-    fn span(&self) -> Span {
+    /// Its addresses in the process.
+    pub fn span(&self) -> Span {
         Span { address: self.address, len: self.len }
     }
 }
@@ -56,21 +48,21 @@ impl UploadRequest {
     }
 }
 
-/// The next part of an order.
+/// The next part of an upload.
 pub struct BlockBatch {
     /// One for each of the next blocks, which may not be filled yet.
     pub descriptors: Vec<OwnedFd>,
-    /// How much of the order is filled.
+    /// How much of the request is filled.
     pub copied: u64,
-    /// Set in the last parcel, once every copy has ended.
+    /// Set in the last batch, once every copy has ended.
     pub done: Option<Traffic>,
 }
 
-/// An order that is under way.
+/// An upload that is under way.
 pub trait Delivery: Send {
     /// The UUID of the GPU that the memory is on.
     fn gpu(&self) -> &str;
-    /// Waits for the next parcel, and fails if the keeper does not get on.
+    /// Waits for the next batch, and fails if the keeper does not get on.
     fn next(&mut self) -> Result<BlockBatch, String>;
     /// Ends it, and waits until the keeper holds none of the memory.
     fn end(self: Box<Self>);
@@ -81,16 +73,16 @@ pub trait Keeper: Sync {
     /// Has it pin an image, for as long as the buffer lives.
     fn hold(
         &self,
-        order: &UploadRequest,
+        request: &UploadRequest,
         image: &SharedBuffer,
         index: &Index,
     ) -> Result<(), String>;
-    /// Notes beside an image file what a resume will order, and what the driver's restore needs.
-    fn book(&self, order: &UploadRequest, file: &Path, restore_bytes: u64) -> Result<(), String>;
+    /// Notes beside an image file what a resume will request, and what the driver's restore needs.
+    fn book(&self, request: &UploadRequest, file: &Path, restore_bytes: u64) -> Result<(), String>;
     /// A GPU's free memory, if it has a context there. NVML takes 20 ms to say the same.
     fn free_bytes(&self, gpu: &str) -> Result<Option<u64>, String>;
     /// Takes over an upload of these blocks that has begun ahead of the process, on whichever GPU.
-    fn claim(&self, order: &UploadRequest) -> Result<Box<dyn Delivery>, String>;
+    fn claim(&self, request: &UploadRequest) -> Result<Box<dyn Delivery>, String>;
     /// Starts an upload.
-    fn order(&self, order: &UploadRequest) -> Result<Box<dyn Delivery>, String>;
+    fn request(&self, request: &UploadRequest) -> Result<Box<dyn Delivery>, String>;
 }

@@ -1,7 +1,7 @@
 //! When each phase and each chunk of the latest command ran, if that asked for it.
 
 use gpuckpt_cuda::Device;
-use gpuckpt_protocol::Stretch;
+use gpuckpt_protocol::TraceEvent;
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use std::{
@@ -11,14 +11,14 @@ use std::{
 };
 
 /// Enough for 800 GiB in chunks of the usual size.
-const MAX_STRETCHES: usize = 200_000;
+const MAX_EVENTS: usize = 200_000;
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
-static STRETCHES: Mutex<Vec<Record>> = Mutex::new(Vec::new());
+static EVENTS: Mutex<Vec<Record>> = Mutex::new(Vec::new());
 
-/// A row of the timeline. Its stretches follow one another.
+/// A row of the timeline. Its events follow one another.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Track {
+pub enum Track {
     /// The steps of the command.
     Phases,
     /// The work on a device that is no copy.
@@ -40,7 +40,7 @@ impl fmt::Display for Track {
     }
 }
 
-/// A [`Stretch`] as it is recorded, which takes no allocation in a copy's loop.
+/// A [`TraceEvent`] as it is recorded, which takes no allocation in a copy's loop.
 #[derive(Clone, Copy, Debug)]
 struct Record {
     track: Track,
@@ -51,31 +51,32 @@ struct Record {
     bytes: u64,
 }
 
-/// A stretch that ends when this is dropped.
-pub(crate) struct Running(Option<Record>);
+/// An event that ends when this is dropped.
+pub struct Running(Option<Record>);
 
 /// Hands over those of the latest command that asked for them.
-pub fn take() -> Vec<Stretch> {
-    let records = std::mem::take(&mut *STRETCHES.lock());
-    let stretch = |record: Record| Stretch {
+pub fn take() -> Vec<TraceEvent> {
+    let records = std::mem::take(&mut *EVENTS.lock());
+    let event = |record: Record| TraceEvent {
         track: record.track.to_string(),
         name: record.name.into(),
         start_us: record.start.as_micros() as u64,
         end_us: record.end.as_micros() as u64,
         bytes: record.bytes,
     };
-    records.into_iter().map(stretch).collect()
+    records.into_iter().map(event).collect()
 }
 
 /// Says whether to record this command's, in place of an earlier one's.
-pub(crate) fn restart(is_on: bool) {
+pub fn restart(is_on: bool) {
     if is_on {
-        *STRETCHES.lock() = Vec::new();
+        *EVENTS.lock() = Vec::new();
     }
     IS_ON.store(is_on, Relaxed);
 }
 
-pub(crate) fn begin(track: Track, name: &'static str, bytes: usize) -> Running {
+/// Starts an event, if this command is recorded.
+pub fn begin(track: Track, name: &'static str, bytes: usize) -> Running {
     let start = IS_ON.load(Relaxed).then(now);
     Running(start.map(|start| Record { track, name, start, end: start, bytes: bytes as u64 }))
 }
@@ -83,24 +84,24 @@ pub(crate) fn begin(track: Track, name: &'static str, bytes: usize) -> Running {
 impl Running {
     /// Ends it `length` after its start, for work that another process has timed.
     pub fn end_after(mut self, length: Duration, bytes: u64) {
-        if let Some(stretch) = self.0.take() {
-            record(Record { end: now().min(stretch.start + length), bytes, ..stretch });
+        if let Some(event) = self.0.take() {
+            record(Record { end: now().min(event.start + length), bytes, ..event });
         }
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        if let Some(stretch) = self.0 {
-            record(Record { end: now(), ..stretch });
+        if let Some(event) = self.0 {
+            record(Record { end: now(), ..event });
         }
     }
 }
 
-fn record(stretch: Record) {
-    let mut all = STRETCHES.lock();
-    if all.len() < MAX_STRETCHES || matches!(stretch.track, Track::Phases) {
-        all.push(stretch);
+fn record(event: Record) {
+    let mut all = EVENTS.lock();
+    if all.len() < MAX_EVENTS || matches!(event.track, Track::Phases) {
+        all.push(event);
     }
 }
 

@@ -1,51 +1,35 @@
-//! Copies between one device and its image.
+//! The state of one device's copy, from its download to its upload.
 
-pub(crate) mod buffers;
-mod download;
-mod feed;
-mod frontier;
-pub(crate) mod host_image;
-pub(crate) mod plan;
-mod relocate;
-pub(crate) mod store;
-pub(crate) mod surveyor;
-mod upload;
-
-pub(crate) use feed::Feed;
-pub(crate) use frontier::Frontier;
-pub(crate) use upload::fill;
-
-use crate::{
-    Cause, Config, ImageId, placement,
-    transfer::{store::ImageFile, surveyor::Surveyor},
-};
+use crate::{Buffers, CopyConfig, TransferError, plan, surveyor::Surveyor};
 use gpuckpt_codec::{Compiled, Kernels};
 use gpuckpt_cuda::{Address, Context, Device, Driver, Lane, Span, Stream};
-use gpuckpt_image::{HostBuffer, Index, side_by_side};
+use gpuckpt_image::{HostBuffer, Index, StoreError, side_by_side};
 use rangemap::RangeSet;
+use std::{
+    path::Path,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 /// One device's copy, out and back in.
-pub(crate) struct Transfer {
+pub struct Transfer {
+    /// The driver.
     pub driver: &'static Driver,
     /// One in which the memory is visible.
     pub context: Context,
+    /// The device that has the memory.
     pub device: Device,
-    config: Config,
+    pub(crate) config: CopyConfig,
     /// The most that it may use.
-    max_streams: usize,
+    pub(crate) max_streams: usize,
     /// `None` if this GPU cannot run the kernels.
-    code: Option<Compiled>,
-    index: Index,
+    pub(crate) code: Option<Compiled>,
+    pub(crate) index: Index,
     /// What is known to hold zeros, without a survey.
-    zeroed: RangeSet<Address>,
-    /// That of an image in host memory.
-    id: ImageId,
-    /// `None` if the image is in host memory.
-    file: Option<ImageFile>,
+    pub(crate) zeroed: RangeSet<Address>,
     /// What the resume needs of these two is held from the suspend on, so that it cannot fail to
     /// get it: the first to verify, or else the second to decode.
-    surveyor: Option<Surveyor>,
-    decoder: Option<Kernels>,
+    pub(crate) surveyor: Option<Surveyor>,
+    pub(crate) decoder: Option<Kernels>,
 }
 
 impl Transfer {
@@ -54,7 +38,7 @@ impl Transfer {
         driver: &'static Driver,
         (context, device): (Context, Device),
         ranges: &[Span],
-        config: &Config,
+        config: &CopyConfig,
         max_streams: usize,
         code: Option<Compiled>,
     ) -> Self {
@@ -68,47 +52,65 @@ impl Transfer {
             code,
             index,
             zeroed: RangeSet::new(),
-            id: ImageId::default(),
-            file: None,
             surveyor: None,
             decoder: None,
         }
     }
 
-    pub fn knowing(self, zeroed: RangeSet<Address>) -> Self {
+    /// Notes the ranges that are known to hold zeros.
+    pub fn with_zeros(self, zeroed: RangeSet<Address>) -> Self {
         Self { zeroed, ..self }
     }
 
+    /// The tiles, and where the image has each.
     pub fn index(&self) -> &Index {
         &self.index
     }
 
-    pub fn image_id(&self) -> ImageId {
-        self.file.as_ref().map_or(self.id, |file| file.origin.id)
+    /// Moves the image of released memory to a file in `folder`. That needs no GPU.
+    pub fn write_to(
+        &mut self,
+        folder: &Path,
+        buffers: &mut Buffers,
+        copied: &AtomicU64,
+    ) -> Result<(), TransferError> {
+        let Buffers { store, ring, .. } = buffers;
+        if store.file().and_then(Path::parent) == Some(folder) {
+            return Ok(store.find_file(None)?);
+        }
+        let size = self.index.tile_size;
+        let slots = ring.chunks_exact_mut(size).take(self.max_streams).collect();
+        store.move_to(folder, &mut self.index, slots, || {
+            _ = copied.fetch_add(size as u64, Relaxed)
+        })?;
+        Ok(buffers.empty()?)
     }
 
     /// Runs `work` in the context. If it fails, waits for what it has queued on the legacy stream,
     /// whose memory is about to go.
-    fn on_the_gpu<T>(&self, work: impl FnOnce() -> Result<T, Cause>) -> Result<T, Cause> {
+    pub(crate) fn on_the_gpu<T>(
+        &self,
+        work: impl FnOnce() -> Result<T, TransferError>,
+    ) -> Result<T, TransferError> {
         let driver = self.driver;
         driver
             .in_context(self.context, || work().inspect_err(|_| _ = driver.finish(Stream::LEGACY)))
     }
 
     /// Pins the ring, and runs `beside` and one `copy` for each of `lanes` lanes at the same time.
-    fn run(
+    pub(crate) fn run(
         &self,
         ring: &mut HostBuffer,
         node: Option<usize>,
         lanes: usize,
-        beside: impl Fn() -> Result<(), Cause> + Sync,
-        copy: impl Fn(usize, &mut Lane) -> Result<(), Cause> + Sync,
-    ) -> Result<(), Cause> {
+        beside: impl Fn() -> Result<(), TransferError> + Sync,
+        copy: impl Fn(usize, &mut Lane) -> Result<(), TransferError> + Sync,
+    ) -> Result<(), TransferError> {
         if ring.is_empty() {
             return beside();
         }
         let driver = self.driver;
-        let cores = node.and_then(|node| placement::cores_on(node, lanes));
+        let cores = node.and_then(|node| gpuckpt_host::cores_on(node, lanes));
         let run_lane = |number, memory: &mut [u8]| {
             if let Some(cores) = &cores {
                 let _ = rustix::thread::sched_setaffinity(None, cores);
@@ -119,10 +121,7 @@ impl Transfer {
                 Ok(lane.finish()?)
             })
         };
-        let new_ring = |len| {
-            HostBuffer::new(len, node)
-                .map_err(|source| Cause::Host { what: "memory".into(), source })
-        };
+        let new_ring = |len| Ok(HostBuffer::new(len, node).map_err(StoreError::refused("memory"))?);
         driver.with_ring(ring, self.config.chunk_size, new_ring, |memories| {
             let lanes = memories.take(lanes).enumerate().map(Some);
             side_by_side(std::iter::once(None).chain(lanes).collect(), |job| match job {

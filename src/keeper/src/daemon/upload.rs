@@ -1,22 +1,15 @@
-//! One order in the keeper: its blocks lie end to end in a range of the keeper's own addresses.
+//! One upload in the keeper: its blocks lie end to end in a range of the keeper's own addresses.
 
-use super::{
-    KeeperGpu, PinnedImage, UploadRequest,
-    gpu::{CHUNK, STREAMS},
-};
-use crate::{
-    Cause, Traffic,
-    block::{Block, View},
-    transfer::{
-        Feed, Frontier, fill,
-        plan::{self, Chunk},
-    },
-};
+use super::gpu::{CHUNK, KeeperGpu, PinnedImage, STREAMS};
 use gpuckpt_cuda::{
-    Access, Address, AllocationProp, CallError, Direct, HANDLE_TYPE_DESCRIPTOR, Resource, Span,
-    Stream,
+    Access, Address, AllocationProp, CallError, Direct, HANDLE_TYPE_DESCRIPTOR, MemHandle,
+    Resource, Span, Stream, View,
 };
 use gpuckpt_image::{Index, SharedBuffer, side_by_side};
+use gpuckpt_transfer::{
+    Feed, Frontier, Traffic, TransferError, UploadRequest, fill,
+    plan::{self, Chunk},
+};
 use parking_lot::Mutex;
 use std::{
     ops::Range,
@@ -25,25 +18,39 @@ use std::{
     time::Instant,
 };
 
+/// Why an upload has ended early.
+#[derive(Debug, thiserror::Error)]
+pub enum UploadError {
+    #[error(transparent)]
+    Driver(#[from] CallError),
+    #[error("{}", TransferError::NoKernels)]
+    NoKernels,
+    #[error("the order does not fit the image")]
+    Misfit,
+    #[error("the order was cancelled")]
+    Cancelled,
+}
+
 /// Dropping it leaves the memory to whoever has imported it.
 pub struct Upload {
     keeper_gpu: &'static KeeperGpu,
     /// What it makes.
-    pub order: UploadRequest,
+    pub request: UploadRequest,
     addresses: Span,
-    made: Mutex<Vec<Block>>,
+    /// The blocks that exist, and where each is mapped.
+    made: Mutex<Vec<(MemHandle, Span)>>,
     copied: AtomicU64,
     is_cancelled: AtomicBool,
 }
 
 impl Upload {
     /// Takes no memory yet.
-    pub fn new(keeper_gpu: &'static KeeperGpu, order: UploadRequest) -> Result<Self, CallError> {
+    pub fn new(keeper_gpu: &'static KeeperGpu, request: UploadRequest) -> Result<Self, CallError> {
         let driver = keeper_gpu.driver;
         let addresses =
-            driver.in_context(keeper_gpu.context, || driver.reserve(order.bytes() as usize))?;
+            driver.in_context(keeper_gpu.context, || driver.reserve(request.bytes() as usize))?;
         let (made, copied, is_cancelled) = Default::default();
-        Ok(Self { keeper_gpu, order, addresses, made, copied, is_cancelled })
+        Ok(Self { keeper_gpu, request, addresses, made, copied, is_cancelled })
     }
 
     /// How many of the blocks exist.
@@ -64,17 +71,17 @@ impl Upload {
     /// A descriptor for each of these blocks, which must exist.
     pub fn export(&self, places: Range<usize>) -> Result<Vec<OwnedFd>, CallError> {
         let KeeperGpu { driver, context, .. } = *self.keeper_gpu;
-        let handles = Vec::from_iter(self.made.lock()[places].iter().map(Block::handle));
+        let handles = Vec::from_iter(self.made.lock()[places].iter().map(|&(handle, _)| handle));
         driver.in_context(context, || handles.iter().map(|&handle| driver.export(handle)).collect())
     }
 
     /// Makes the blocks, and fills them from `image`, which `index` describes.
-    pub fn run(&self, image: &PinnedImage, index: &Index) -> Result<Traffic, Cause> {
+    pub fn run(&self, image: &PinnedImage, index: &Index) -> Result<Traffic, UploadError> {
         let (KeeperGpu { driver, context, .. }, start) = (self.keeper_gpu, Instant::now());
-        let ranges = self.order.blocks.iter().map(|shape| shape.span().range());
+        let ranges = self.request.blocks.iter().map(|shape| shape.span().range());
         let index = index.select(ranges.zip(self.places().map(|span| span.address)));
-        if index.raw_bytes() != self.addresses.len || index.image_bytes() > image.bytes.len() {
-            return Err(Cause::Keeper("the order does not fit the image".into()));
+        if index.raw_bytes() != self.addresses.len || index.image_bytes() > image.len() {
+            return Err(UploadError::Misfit);
         }
         let (mut chunks, frontier) = (plan::chunks(&index, CHUNK, |_| true), Frontier::default());
         // No chunk then waits behind one whose block is made later.
@@ -89,13 +96,12 @@ impl Upload {
         };
         let copy = || {
             let mut decoder = self.keeper_gpu.decoder.lock();
-            let (kernels, staging) = decoder.as_mut().ok_or(Cause::NoKernels)?;
+            let (kernels, staging) = decoder.as_mut().ok_or(UploadError::NoKernels)?;
             kernels.set_tile_size(index.tile_size);
-            let feed =
-                Feed::new(&chunks, &image.bytes, None, Some(kernels), &frontier, &self.copied);
+            let feed = Feed::new(&chunks, Some(kernels), &frontier, &self.copied);
             side_by_side((0..traffic.streams).collect(), |number| {
                 driver.in_context(*context, || {
-                    let direct = Direct::new(driver, &image.bytes, SharedBuffer::PIECE)?;
+                    let direct = Direct::new(driver, &*image.bytes, SharedBuffer::PIECE)?;
                     feed.staged(direct, staging.at(number * CHUNK), |end| {
                         self.check_is_wanted().and_then(|()| Ok(image.pin(end, || true)?))
                     })
@@ -114,16 +120,16 @@ impl Upload {
     }
 
     fn places(&self) -> impl Iterator<Item = Span> {
-        self.order.blocks.iter().scan(self.addresses.address, |end, shape| {
+        self.request.blocks.iter().scan(self.addresses.address, |end, shape| {
             let span = Span { address: *end, len: shape.len };
             *end = span.end();
             Some(span)
         })
     }
 
-    fn make(&self, made_up_to: &dyn Fn(Address)) -> Result<(), Cause> {
+    fn make(&self, made_up_to: &dyn Fn(Address)) -> Result<(), UploadError> {
         let KeeperGpu { driver, device, .. } = *self.keeper_gpu;
-        for (shape, span) in self.order.blocks.iter().zip(self.places()) {
+        for (shape, span) in self.request.blocks.iter().zip(self.places()) {
             self.check_is_wanted()?;
             let prop = AllocationProp {
                 handle_types: HANDLE_TYPE_DESCRIPTOR,
@@ -132,16 +138,17 @@ impl Upload {
                 ..AllocationProp::on(device)
             };
             let view = View::uniform(span, [Access::read_write(device)]);
-            let block = Block::with_handle(driver, prop, view)?;
-            self.made.lock().push(block);
+            let handle = driver.create(span.len, &prop)?;
+            view.map(driver, handle)
+                .inspect_err(|_| _ = driver.give_back(Resource::Handle(handle)))?;
+            self.made.lock().push((handle, span));
             made_up_to(span.end());
         }
         Ok(())
     }
 
-    fn check_is_wanted(&self) -> Result<(), Cause> {
-        let is_wanted = !self.is_cancelled.load(Relaxed);
-        is_wanted.then_some(()).ok_or_else(|| Cause::Keeper("the order was cancelled".into()))
+    fn check_is_wanted(&self) -> Result<(), UploadError> {
+        if self.is_cancelled.load(Relaxed) { Err(UploadError::Cancelled) } else { Ok(()) }
     }
 }
 
@@ -149,7 +156,12 @@ impl Drop for Upload {
     fn drop(&mut self) {
         let KeeperGpu { driver, context, .. } = *self.keeper_gpu;
         let blocks = self.made.get_mut();
-        let mut abandon = || blocks.iter_mut().for_each(|block| block.abandon(driver));
+        let mut abandon = || {
+            for (handle, span) in blocks.drain(..) {
+                let _ = driver.give_back(Resource::Mapping(span));
+                let _ = driver.give_back(Resource::Handle(handle));
+            }
+        };
         let entered = driver.in_context(context, || {
             abandon();
             Ok::<_, CallError>(())

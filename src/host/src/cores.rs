@@ -1,18 +1,12 @@
-//! Which cores and which NUMA node the copies use.
+//! The cores that a thread may use.
 
-use gpuckpt_cuda::{Device, Driver};
 use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
 use std::fs;
-
-/// So many keep a PCIe 5 link busy. The way out needs more of them than the way back.
-const MAX_STREAMS: usize = 15;
-/// So many cores copy as fast as the driver pins.
-pub const RING_CORES: usize = 6;
 
 /// Lets the calling thread run wherever any thread of the process may.
 ///
 /// A thread inherits its creator's affinity, and OpenMP often binds the main thread to one core.
-pub(crate) fn use_all_cores_of_the_process() {
+pub fn use_all_cores_of_the_process() {
     let mut cores = CpuSet::new();
     for task in fs::read_dir("/proc/self/task").into_iter().flatten().flatten() {
         let id = task.file_name().to_str().and_then(|id| Pid::from_raw(id.parse().ok()?));
@@ -25,29 +19,13 @@ pub(crate) fn use_all_cores_of_the_process() {
     let _ = sched_setaffinity(None, &cores);
 }
 
-/// The streams for each of `devices` GPUs, within the thread's affinity and the cgroup's quota.
-pub(crate) fn default_streams(devices: usize) -> usize {
-    (cores() / devices.max(1)).clamp(1, MAX_STREAMS)
-}
-
-/// Whether pinning the image beats copying it. Neither gets faster with more GPUs.
-pub(crate) fn has_too_few_cores_for_the_ring() -> bool {
-    cores() < RING_CORES
-}
-
-/// Those that the thread's affinity and the cgroup's quota allow.
+/// How many cores the thread's affinity and the cgroup's quota allow.
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// The NUMA node that a GPU hangs on, where the machine has several.
-pub fn node_of(driver: &Driver, device: Device) -> Option<usize> {
-    let path = format!("/sys/bus/pci/devices/{}/numa_node", driver.pci_address(device).ok()?);
-    fs::read_to_string(path).ok()?.trim().parse().ok()
-}
-
 /// The calling thread's cores on `node`, if there are enough for `threads` threads.
-pub(crate) fn cores_on(node: usize, threads: usize) -> Option<CpuSet> {
+pub fn cores_on(node: usize, threads: usize) -> Option<CpuSet> {
     let list = fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist")).ok()?;
     let allowed = sched_getaffinity(None).ok()?;
     let mut cores = CpuSet::new();

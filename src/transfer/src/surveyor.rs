@@ -1,6 +1,6 @@
 //! The kernels and their scratch space on one device, for one cycle.
 
-use crate::Cause;
+use crate::TransferError;
 use gpuckpt_codec::{Compiled, Finding, Job, KEY_OVERHANG, Kernels};
 use gpuckpt_cuda::{Address, CallError, Context, Driver, Scratch, Stream};
 use gpuckpt_image::{Index, Tile};
@@ -48,11 +48,11 @@ impl Surveyor {
     }
 
     /// Fails unless each tile has the digest that `index` gives it.
-    pub fn verify(&self, index: &Index) -> Result<(), Cause> {
+    pub fn verify(&self, index: &Index) -> Result<(), TransferError> {
         let now = index.tiles.iter().zip(self.survey(index.tiles.iter())?);
         let mut wrong = now.filter(|(tile, now)| tile.digest != Some(now.digest));
         let Some((first, _)) = wrong.next() else { return Ok(()) };
-        Err(Cause::Differs { address: first.address, tiles: 1 + wrong.count() })
+        Err(TransferError::Differs { address: first.address, tiles: 1 + wrong.count() })
     }
 
     pub fn encode(&self, jobs: &[Job], output: Address, stream: Stream) -> Result<(), CallError> {

@@ -22,7 +22,7 @@ pub(crate) fn tiles(ranges: &[Span], chunk_size: usize) -> Index {
 }
 
 /// One transfer.
-pub(crate) struct Chunk<'a> {
+pub struct Chunk<'a> {
     /// Where it is in the image.
     pub range: Range<usize>,
     tiles: Vec<&'a Tile>,
@@ -30,11 +30,7 @@ pub(crate) struct Chunk<'a> {
 }
 
 /// The transfers of the `chosen` tiles, in the image's order.
-pub(crate) fn chunks(
-    index: &Index,
-    chunk_size: usize,
-    chosen: fn(&Tile) -> bool,
-) -> Vec<Chunk<'_>> {
+pub fn chunks(index: &Index, chunk_size: usize, chosen: fn(&Tile) -> bool) -> Vec<Chunk<'_>> {
     let mut tiles = Vec::from_iter(index.stored().filter(|tile| chosen(tile)));
     tiles.sort_by_key(|tile| tile.offset);
     let mut chunks: Vec<Chunk> = Vec::new();
@@ -98,7 +94,7 @@ impl Chunk<'_> {
 }
 
 /// What a copy moves and skips, if the tiles that `are_sent` cross the link.
-pub(crate) fn traffic(index: &Index, are_sent: fn(&Tile) -> bool, streams: usize) -> Traffic {
+pub fn traffic(index: &Index, are_sent: fn(&Tile) -> bool, streams: usize) -> Traffic {
     let (size, mut traffic) = (index.tile_size, Traffic { streams, ..Traffic::default() });
     for tile in &index.tiles {
         traffic.raw += size as u64;

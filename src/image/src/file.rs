@@ -1,8 +1,7 @@
 //! Where a device's image is on the disk.
 
-use crate::{Cause, ImageId};
+use crate::{Defect, EXTENSION, Index, Origin, Reader, StoreError, Writer};
 use gpuckpt_cuda::Device;
-use gpuckpt_image::{Defect, EXTENSION, Index, Origin, Reader, Writer};
 use rustix::rand::{GetRandomFlags, getrandom};
 use std::{
     fs,
@@ -21,10 +20,12 @@ pub fn keep_image_files() {
     SERIES.fetch_add(1, Relaxed);
 }
 
-pub(crate) fn new_id() -> Result<ImageId, Cause> {
+/// Names the contents of an image. Each suspend draws a new one.
+pub type ImageId = [u8; 16];
+
+pub(crate) fn new_id() -> Result<ImageId, StoreError> {
     let mut id = ImageId::default();
-    getrandom(&mut id, GetRandomFlags::empty())
-        .map_err(|errno| Cause::Host { what: "random bytes".into(), source: errno.into() })?;
+    getrandom(&mut id, GetRandomFlags::empty()).map_err(StoreError::refused("random bytes"))?;
     Ok(id)
 }
 
@@ -37,7 +38,7 @@ pub(crate) struct ImageFile {
 
 impl ImageFile {
     /// Names a new file. It replaces this process's earlier one in that folder, and no other's.
-    pub fn new(folder: &Path, device: Device) -> Result<Self, Cause> {
+    pub fn new(folder: &Path, device: Device) -> Result<Self, StoreError> {
         let (pid, id) = (std::process::id(), new_id()?);
         let created = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         let life = life().unwrap_or(u64::from_le_bytes(id.as_chunks().0[0]));
@@ -50,13 +51,13 @@ impl ImageFile {
         Self { path: folder.join(self.path.file_name().unwrap_or_default()), origin: self.origin }
     }
 
-    pub fn create(&self, index: &Index) -> Result<Open<'_, Writer>, Cause> {
+    pub fn create(&self, index: &Index) -> Result<Open<'_, Writer>, StoreError> {
         let file = Writer::create(&self.path, self.origin, index);
         Ok(Open { file: file.map_err(cannot_write(&self.path))?, path: &self.path })
     }
 
     /// Fails unless it is the very file that was written.
-    pub fn open(&self) -> Result<Open<'_, Reader>, Cause> {
+    pub fn open(&self) -> Result<Open<'_, Reader>, StoreError> {
         let file = Reader::open(&self.path).and_then(|reader| match reader.contents.origin {
             origin if origin == self.origin => Ok(reader),
             origin => Err(Defect::Foreign(origin.pid)),
@@ -72,27 +73,27 @@ pub(crate) struct Open<'a, T> {
 }
 
 impl Open<'_, Reader> {
-    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Cause> {
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), StoreError> {
         self.file.read(offset, bytes).map_err(cannot_read(self.path))
     }
 }
 
 impl Open<'_, Writer> {
-    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Cause> {
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), StoreError> {
         self.file.write(offset, bytes).map_err(cannot_write(self.path))
     }
 
-    pub fn finish(self) -> Result<(), Cause> {
+    pub fn finish(self) -> Result<(), StoreError> {
         self.file.finish().map_err(cannot_write(self.path))
     }
 }
 
-fn cannot_write(path: &Path) -> impl Fn(io::Error) -> Cause {
-    |source| Cause::Write { path: path.into(), source }
+fn cannot_write(path: &Path) -> impl Fn(io::Error) -> StoreError {
+    |source| StoreError::Write { path: path.into(), source }
 }
 
-fn cannot_read(path: &Path) -> impl Fn(Defect) -> Cause {
-    |source| Cause::Read { path: path.into(), source }
+fn cannot_read(path: &Path) -> impl Fn(Defect) -> StoreError {
+    |source| StoreError::Read { path: path.into(), source }
 }
 
 /// Tells this process from one with the same pid: in another container, at another time, or

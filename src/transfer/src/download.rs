@@ -1,19 +1,14 @@
 //! The way out: survey the tiles, and send those that must go through the ring.
 
-use super::Transfer;
 use crate::{
-    Cause, Config, Traffic,
+    Buffers, CopyConfig, Traffic, Transfer, TransferError,
+    plan::{self, Chunk},
+    surveyor::Surveyor,
     timeline::{self, Track},
-    transfer::{
-        buffers::{Buffers, parts},
-        plan::{self, Chunk},
-        store::{ImageFile, Open, new_id},
-        surveyor::Surveyor,
-    },
 };
 use gpuckpt_codec::{Finding, MIN_TILE};
 use gpuckpt_cuda::{Lane, SLOTS_PER_LANE, Scratch};
-use gpuckpt_image::{Form, Index, Tile, copy_uncached};
+use gpuckpt_image::{Form, Index, StoreError, Target, Tile};
 use parking_lot::Mutex;
 use std::{
     collections::VecDeque,
@@ -28,7 +23,7 @@ fn is_sent(tile: &Tile) -> bool {
 }
 
 /// A discarded tile is known to hold zeros, and needs a digest only to be verified.
-fn is_surveyed(tile: &Tile, config: &Config) -> bool {
+fn is_surveyed(tile: &Tile, config: &CopyConfig) -> bool {
     config.verify || tile.form == Form::Raw
 }
 
@@ -39,11 +34,10 @@ impl Transfer {
         buffers: &mut Buffers,
         copied: &AtomicU64,
         has_its_scratch: impl FnOnce(),
-    ) -> Result<Traffic, Cause> {
+    ) -> Result<Traffic, TransferError> {
         let earlier = std::mem::take(&mut buffers.restored);
-        (buffers.resident, self.id) = (false, new_id()?);
-        let store = self.config.store.as_ref();
-        self.file = store.map(|folder| ImageFile::new(folder, self.device)).transpose()?;
+        buffers.resident = false;
+        buffers.store.begin(self.config.store.as_deref())?;
         let traffic = self.driver.in_context(self.context, || {
             let staging = self.classify(buffers, &earlier);
             has_its_scratch();
@@ -60,14 +54,14 @@ impl Transfer {
         let kernels = self.surveyor.take_if(|_| !self.config.verify).map(|done| done.kernels);
         self.decoder = kernels.filter(|_| self.index.tiles.iter().any(is_coded));
         buffers.resident = true;
-        if self.file.is_some() {
+        if buffers.store.file().is_some() {
             buffers.empty()?;
         }
         Ok(traffic)
     }
 
     /// The size that the image would have.
-    pub fn measure(&mut self, buffers: &mut Buffers) -> Result<u64, Cause> {
+    pub fn measure(&mut self, buffers: &mut Buffers) -> Result<u64, TransferError> {
         self.driver.in_context(self.context, || {
             self.classify(buffers, &Index::default());
             self.index.lay_out();
@@ -104,7 +98,7 @@ impl Transfer {
                 _ => Form::Raw,
             };
         }
-        if config.skip && self.file.is_none() {
+        if config.skip {
             buffers.keep_unchanged(earlier, &mut self.index);
         }
         let tiles = self.index.tiles.iter_mut();
@@ -121,15 +115,15 @@ impl Transfer {
     }
 
     /// A finding for each tile that is surveyed, or none if no setting asks for them.
-    fn survey(&mut self, buffers: &mut Buffers) -> Result<Vec<Finding>, Cause> {
+    fn survey(&mut self, buffers: &mut Buffers) -> Result<Vec<Finding>, TransferError> {
         let code = self.code.as_ref().filter(|_| self.index.tile_size >= MIN_TILE);
         // An old GPU is worth a warning only where the user has asked for something.
         if !self.config.uses_kernels() || (code.is_none() && !self.config.verify) {
             return Ok(Vec::new());
         }
-        let (code, key) = (code.ok_or(Cause::NoKernels)?, buffers.key()?);
+        let (code, key) = (code.ok_or(TransferError::NoKernels)?, buffers.key()?);
         let _span = tracing::debug_span!("survey").entered();
-        let _stretch = timeline::begin(Track::Device(self.device), "survey", 0);
+        let _event = timeline::begin(Track::Device(self.device), "survey", 0);
         let surveyor = Surveyor::new(self.driver, self.context, code, &self.index, key)?;
         let tiles = self.index.tiles.iter().filter(|tile| is_surveyed(tile, &self.config));
         let findings = self.on_the_gpu(|| Ok(surveyor.survey(tiles)?))?;
@@ -142,35 +136,30 @@ impl Transfer {
         buffers: &mut Buffers,
         staging: Option<&Scratch>,
         copied: &AtomicU64,
-    ) -> Result<Traffic, Cause> {
+    ) -> Result<Traffic, TransferError> {
         self.index.lay_out();
         let chunk_size = self.config.chunk_size;
         let lanes_for = |chunks: &[Chunk]| self.max_streams.min(chunks.len());
         let ring_lanes = lanes_for(&plan::chunks(&self.index, chunk_size, |_| true));
-        let writer = self.file.as_ref().map(|file| file.create(&self.index)).transpose()?;
-        let in_memory = if writer.is_some() { 0 } else { self.index.image_bytes() };
-        buffers.resize(in_memory, ring_lanes * SLOTS_PER_LANE * chunk_size)?;
+        let mut sink = buffers.store.sink(&self.index)?;
+        let ring_bytes = ring_lanes * SLOTS_PER_LANE * chunk_size;
+        buffers.ring.resize(ring_bytes).map_err(StoreError::refused_bytes(ring_bytes))?;
 
         let chunks = plan::chunks(&self.index, chunk_size, is_sent);
         let traffic = plan::traffic(&self.index, is_sent, lanes_for(&chunks).min(ring_lanes));
         copied.fetch_add(traffic.skipped(), Relaxed);
-        let place = |chunk: &Chunk| if writer.is_some() { 0..0 } else { chunk.range.clone() };
-        let parts = parts(&mut buffers.image, chunks.iter().map(place));
-        let queue = Mutex::new(chunks.iter().zip(parts));
+        let targets = sink.targets(chunks.iter().map(|chunk| chunk.range.clone()));
+        let queue = Mutex::new(chunks.iter().zip(targets));
         let copy = |number, lane: &mut Lane| {
             let staging = staging.map_or(0, |staging| staging.at(number * chunk_size));
-            // What the slots are owed to, in the slots' order.
-            let mut owed: VecDeque<Option<(&Chunk, &mut [u8])>> =
+            // The chunk that each slot is being filled with, in the slots' order.
+            let mut in_flight: VecDeque<Option<(&Chunk, Target)>> =
                 (0..SLOTS_PER_LANE).map(|_| None).collect();
             loop {
-                if let Some((chunk, part)) = owed.pop_front().flatten() {
+                if let Some((chunk, target)) = in_flight.pop_front().flatten() {
                     let track = Track::Stream(self.device, number);
-                    let _stretch = timeline::begin(track, "chunk", chunk.range.len());
-                    let bytes = &lane.slot()?[..chunk.range.len()];
-                    match &writer {
-                        Some(file) => file.write(chunk.range.start, bytes)?,
-                        None => copy_uncached(part, bytes),
-                    }
+                    let _event = timeline::begin(track, "chunk", chunk.range.len());
+                    target.write(&lane.slot()?[..chunk.range.len()])?;
                     copied.fetch_add(chunk.raw_bytes(), Relaxed);
                 }
                 let next = queue.lock().next();
@@ -181,14 +170,15 @@ impl Transfer {
                         }
                         lane.download(&chunk.sources(staging))?;
                     }
-                    None if owed.iter().all(Option::is_none) => return Ok(()),
+                    None if in_flight.iter().all(Option::is_none) => return Ok(()),
                     None => lane.skip(),
                 }
-                owed.push_back(next);
+                in_flight.push_back(next);
             }
         };
         self.run(&mut buffers.ring, buffers.node, traffic.streams, || Ok(()), copy)?;
-        writer.map_or(Ok(()), Open::finish)?;
+        drop(queue);
+        sink.finish()?;
         Ok(traffic)
     }
 }

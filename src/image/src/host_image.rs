@@ -1,13 +1,14 @@
 //! An image in host memory.
 
-use crate::workers::each_in_parallel;
-use gpuckpt_image::{HostBuffer, SharedBuffer};
+use crate::{HostBuffer, SharedBuffer, each_in_parallel};
+use gpuckpt_cuda::HostMemory;
 use std::{
     io,
     ops::{Deref, DerefMut},
 };
 
-pub(crate) enum HostImage {
+/// Anonymous memory, or a memfd.
+pub enum HostImage {
     /// The quicker one to fill.
     Private(HostBuffer),
     /// One that a keeper can map.
@@ -16,19 +17,19 @@ pub(crate) enum HostImage {
 
 impl HostImage {
     /// An empty one. With a limit to its size, it is shared unless the host refuses that.
-    pub fn new(limit: Option<usize>, node: Option<usize>) -> io::Result<Self> {
+    pub(crate) fn new(limit: Option<usize>, node: Option<usize>) -> io::Result<Self> {
         match limit.and_then(|limit| SharedBuffer::new(limit, node).ok()) {
             Some(shared) => Ok(Self::Shared(shared)),
             None => HostBuffer::new(0, node).map(Self::Private),
         }
     }
 
-    pub fn shared(&self) -> Option<&SharedBuffer> {
+    pub(crate) fn shared(&self) -> Option<&SharedBuffer> {
         if let Self::Shared(shared) = self { Some(shared) } else { None }
     }
 
     /// Changes the length, and keeps the bytes.
-    pub fn resize(&mut self, len: usize) -> io::Result<()> {
+    pub(crate) fn resize(&mut self, len: usize) -> io::Result<()> {
         match self {
             Self::Private(image) => image.resize(len),
             Self::Shared(image) => {
@@ -36,13 +37,12 @@ impl HostImage {
             }
         }
     }
+}
 
-    /// Gives every page back, and the descriptor, which CRIU could not save.
-    pub fn empty(&mut self, node: Option<usize>) -> io::Result<()> {
-        match self {
-            Self::Private(image) => image.resize(0).map(|()| image.discard()),
-            Self::Shared(_) => Self::new(None, node).map(|private| *self = private),
-        }
+// SAFETY: in both kinds, only a method that borrows the buffer for writing changes its mapping.
+unsafe impl HostMemory for HostImage {
+    fn as_raw(&self) -> *const [u8] {
+        &raw const **self
     }
 }
 

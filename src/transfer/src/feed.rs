@@ -1,27 +1,27 @@
 //! Shares the chunks of an upload among its streams, each of which decodes what it has sent.
 
-use super::frontier::Frontier;
 use crate::{
-    Cause,
+    Frontier, TransferError,
+    plan::Chunk,
     timeline::{self, Track},
-    transfer::{plan::Chunk, store::Open},
 };
 use gpuckpt_codec::{Job, Kernels};
 use gpuckpt_cuda::{Address, CallError, Context, Direct, Driver, Lane, Pins, Stream};
-use gpuckpt_image::{Reader, Stager};
+use gpuckpt_image::{HostImage, Source, Stager};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
-/// How much of the image is pinned at a time. The lanes get one turn for each such span.
+/// How much of the image is pinned at a time. The lanes get the driver once between two such spans.
 const SPAN: usize = 32 << 20;
 /// So many tiles are worth a launch of the decoder.
 const DECODE_BATCH: usize = 64;
 
 /// A stream ends early if the mapping does, and leaves it to the mapping job to return that failure.
-pub(crate) struct Feed<'a> {
+pub struct Feed<'a> {
     queue: Mutex<&'a [Chunk<'a>]>,
-    image: &'a [u8],
-    file: Option<Open<'a, Reader>>,
     kernels: Option<&'a Kernels>,
     frontier: &'a Frontier,
     /// The driver holds every other call while it pins, and its lock is not fair. This one is.
@@ -31,39 +31,38 @@ pub(crate) struct Feed<'a> {
 }
 
 impl<'a> Feed<'a> {
-    /// The bytes come from `file` if there is one, and otherwise from `image`.
+    /// A chunk is sent once `frontier` has passed it, and then counts in `copied`.
     pub fn new(
         chunks: &'a [Chunk<'a>],
-        image: &'a [u8],
-        file: Option<Open<'a, Reader>>,
         kernels: Option<&'a Kernels>,
         frontier: &'a Frontier,
         copied: &'a AtomicU64,
     ) -> Self {
         let (queue, pinning, direct) = (Mutex::new(chunks), RwLock::new(()), AtomicU64::new(0));
-        Self { queue, image, file, kernels, frontier, pinning, copied, direct }
+        Self { queue, kernels, frontier, pinning, copied, direct }
     }
 
-    pub fn direct_bytes(&self) -> u64 {
+    pub(crate) fn direct_bytes(&self) -> u64 {
         self.direct.load(Relaxed)
     }
 
     /// Sends chunks from the image itself, until it returns a span that could not be pinned.
-    pub fn directly(
+    pub(crate) fn directly(
         &self,
         driver: &Driver,
         context: Context,
+        image: &Arc<HostImage>,
         pins: &mut Pins,
         track: Track,
-    ) -> Result<&'a [Chunk<'a>], Cause> {
-        let (mut direct, mut coded) = (Direct::new(driver, self.image, usize::MAX)?, Vec::new());
+    ) -> Result<&'a [Chunk<'a>], TransferError> {
+        let (mut direct, mut coded) = (Direct::new(driver, &**image, usize::MAX)?, Vec::new());
         let unpinnable = 'spans: loop {
             let Some(span) = self.take(SPAN) else { break &[][..] };
-            let turn = self.pinning.write();
-            let bytes = &self.image[span[0].range.start..span[span.len() - 1].range.end];
-            let _stretch = timeline::begin(track, "pin and send", bytes.len());
-            let pinned = pins.pin(driver, context, bytes);
-            RwLockWriteGuard::unlock_fair(turn);
+            let guard = self.pinning.write();
+            let bytes = span[0].range.start..span[span.len() - 1].range.end;
+            let _event = timeline::begin(track, "pin and send", bytes.len());
+            let pinned = pins.pin(driver, context, image.clone(), bytes);
+            RwLockWriteGuard::unlock_fair(guard);
             if let Err(error) = pinned {
                 tracing::warn!("the image goes through the ring, since {error}");
                 break span;
@@ -83,12 +82,12 @@ impl<'a> Feed<'a> {
 
     /// Sends chunks from an image that `pin` pins up to a given length. A chunk's codes cross the link
     /// in one copy, to `staging`.
-    pub fn staged(
+    pub fn staged<E: From<CallError>>(
         &self,
         mut direct: Direct,
         staging: Address,
-        pin: impl Fn(usize) -> Result<(), Cause>,
-    ) -> Result<(), Cause> {
+        pin: impl Fn(usize) -> Result<(), E>,
+    ) -> Result<(), E> {
         for chunk in std::iter::from_fn(|| self.take_one()) {
             pin(chunk.range.end)?;
             if !self.frontier.wait_for(chunk.end()) {
@@ -105,23 +104,21 @@ impl<'a> Feed<'a> {
     }
 
     /// Sends `first`, then further chunks, through the slots of a lane.
-    pub fn through(
+    pub(crate) fn through(
         &self,
+        source: &Source,
         lane: &mut Lane,
         first: &'a [Chunk<'a>],
         track: Track,
-    ) -> Result<(), Cause> {
+    ) -> Result<(), TransferError> {
         let (mut stager, mut coded) = (Stager::default(), Vec::new());
-        let mut turn = self.pinning.read();
+        let mut guard = self.pinning.read();
         for chunk in first.iter().chain(std::iter::from_fn(|| self.take_one())) {
-            let _stretch = timeline::begin(track, "chunk", chunk.range.len());
+            let _event = timeline::begin(track, "chunk", chunk.range.len());
             let slot = &mut lane.slot()?[..chunk.range.len()];
-            let is_mapped = RwLockReadGuard::unlocked(&mut turn, || {
-                match &self.file {
-                    Some(file) => file.read(chunk.range.start, slot)?,
-                    None => stager.copy(slot, &self.image[chunk.range.clone()]),
-                }
-                Ok::<_, Cause>(self.frontier.wait_for(chunk.end()))
+            let is_mapped = RwLockReadGuard::unlocked(&mut guard, || {
+                source.read(chunk.range.start, slot, &mut stager)?;
+                Ok::<_, TransferError>(self.frontier.wait_for(chunk.end()))
             });
             if !is_mapped? {
                 break;

@@ -1,11 +1,10 @@
 //! What a keeper holds between uploads: a context on each GPU, and the images, pinned.
 
-use crate::{Cause, placement};
 use gpuckpt_codec::{Compiled, Kernels, MAX_TILE};
-use gpuckpt_cuda::{CallError, Context, Device, Driver, Pins, Scratch, Uuid};
+use gpuckpt_cuda::{CallError, Context, Device, Driver, HostMemory, Pins, Scratch, Uuid};
 use gpuckpt_image::SharedBuffer;
 use parking_lot::{FairMutex, Mutex};
-use std::ops::Deref;
+use std::sync::Arc;
 
 /// One stream copies while another decodes and a third is given its next chunk.
 pub(super) const STREAMS: usize = 3;
@@ -22,13 +21,13 @@ pub struct KeeperGpu {
     /// Its NUMA node, where the machine has several.
     pub node: Option<usize>,
     /// The kernels, and a chunk of device memory for each stream. Uploads share one link, so they
-    /// take turns on these. `None` if the GPU cannot run the kernels.
+    /// use these one after the other. `None` if the GPU cannot run the kernels.
     pub(super) decoder: Mutex<Option<(Kernels, Scratch)>>,
 }
 
 impl KeeperGpu {
     /// Takes all device memory that it will ever hold for itself.
-    pub fn open(driver: &'static Driver, device: Device) -> Result<Self, Cause> {
+    pub fn open(driver: &'static Driver, device: Device) -> Result<Self, CallError> {
         let (code, gpu) = (Compiled::for_device(driver, device)?, driver.uuid(device)?);
         let context = driver.retain_primary(device)?;
         let load = |code: Compiled| {
@@ -42,7 +41,7 @@ impl KeeperGpu {
             .set_stack_size(context, 0)
             .and_then(|()| driver.in_context(context, || code.map(load).transpose()))
             .inspect_err(|_| _ = driver.cuDevicePrimaryCtxRelease_v2(device))?;
-        let node = placement::node_of(driver, device);
+        let node = gpuckpt_transfer::node_of(driver, device);
         Ok(Self { driver, context, device, gpu, node, decoder: Mutex::new(decoder) })
     }
 
@@ -61,21 +60,23 @@ impl KeeperGpu {
 pub struct PinnedImage {
     keeper_gpu: &'static KeeperGpu,
     pins: FairMutex<Pins>,
-    pub(super) bytes: Box<dyn Deref<Target = [u8]> + Send + Sync>,
+    pub(super) bytes: Arc<dyn HostMemory>,
 }
 
 impl PinnedImage {
     /// Pins nothing yet.
-    pub fn new(
-        keeper_gpu: &'static KeeperGpu,
-        bytes: impl Deref<Target = [u8]> + Send + Sync + 'static,
-    ) -> Self {
-        Self { keeper_gpu, pins: FairMutex::default(), bytes: Box::new(bytes) }
+    pub fn new(keeper_gpu: &'static KeeperGpu, bytes: impl HostMemory + 'static) -> Self {
+        Self { keeper_gpu, pins: FairMutex::default(), bytes: Arc::new(bytes) }
+    }
+
+    /// Its size.
+    pub fn len(&self) -> usize {
+        self.bytes.as_raw().len()
     }
 
     /// How much is pinned.
     pub fn pinned_bytes(&self) -> usize {
-        self.bytes.len().min(self.pins.lock().len() * SharedBuffer::PIECE)
+        self.len().min(self.pins.lock().len() * SharedBuffer::PIECE)
     }
 
     /// Pins what is missing of the first `len` bytes, for as long as they are `wanted`.
@@ -83,10 +84,12 @@ impl PinnedImage {
         let KeeperGpu { driver, context, .. } = *self.keeper_gpu;
         loop {
             let mut pins = self.pins.lock();
-            let mut pieces =
-                self.bytes.chunks(SharedBuffer::PIECE).take(len.div_ceil(SharedBuffer::PIECE));
-            let Some(piece) = pieces.nth(pins.len()).filter(|_| wanted()) else { return Ok(()) };
-            driver.in_context(context, || pins.pin(driver, context, piece))?;
+            let start = pins.len() * SharedBuffer::PIECE;
+            if start >= len.min(self.len()) || !wanted() {
+                return Ok(());
+            }
+            let piece = start..self.len().min(start + SharedBuffer::PIECE);
+            driver.in_context(context, || pins.pin(driver, context, self.bytes.clone(), piece))?;
         }
     }
 }
@@ -98,9 +101,7 @@ impl Drop for PinnedImage {
             if let Err(error) =
                 pins.unpin_one(driver, |_| true).or_else(|_| pins.unpin_one(driver, |_| true))
             {
-                // The driver would take whatever came to these addresses for the old pages.
-                tracing::warn!("an image stays pinned until the keeper ends: {error}");
-                return std::mem::forget(std::mem::replace(&mut self.bytes, Box::new(Vec::new())));
+                return tracing::warn!("an image stays pinned until the keeper ends: {error}");
             }
         }
     }

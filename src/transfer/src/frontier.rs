@@ -5,7 +5,7 @@ use parking_lot::{Condvar, Mutex};
 
 /// How far the mapping has come, and whether it has ended.
 #[derive(Default)]
-pub(crate) struct Frontier {
+pub struct Frontier {
     state: Mutex<(Address, bool)>,
     moved: Condvar,
 }
