@@ -5,7 +5,7 @@
 //! Such a caller has to show a key. It stands in the name of one of the process's descriptors, which the
 //! kernel lets only those read who may debug the process.
 
-use crate::proc_files::{find_number, format_into, open_file, read_into};
+use gpuckpt_host::proc_files::{find_number, format_into, open_file, read_into};
 use rustix::{
     fs::{MemfdFlags, memfd_create, readlinkat_raw},
     process::geteuid,

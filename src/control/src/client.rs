@@ -1,12 +1,14 @@
 //! The controller's end of the socket.
 
 use crate::{
-    Absence, Answer, Target,
+    Absence, Answer,
     access::key_of,
     framing::{HEARTBEAT, Versioned, encode, encode_with_key},
     listener::SPARE,
+    socket_name::{absence, socket_name},
     wire,
 };
+use gpuckpt_host::Target;
 use gpuckpt_protocol::{Failure, Inspection, Reply, Request, Shared, Status, Step, TraceEvent};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::{
@@ -161,7 +163,7 @@ impl Client {
     }
 
     fn send(self, request: &Request) -> Result<UnixStream, ClientError> {
-        let name = self.0.socket_name().map_err(|_| self.0.absence())?;
+        let name = socket_name(self.0).map_err(|_| absence(self.0))?;
         let key = key_of(self.0.0).map(|key| String::from_utf8_lossy(&key).into_owned());
         let (line, stream) = (encode_with_key(request, key)?, UnixStream::from(self.socket()?));
         // This also bounds the wait for a place in the listener's queue.
@@ -179,7 +181,7 @@ impl Client {
         {
             Ok(()) => {}
             Err(Errno::AGAIN) => return Err(ClientError::Silent),
-            Err(_) => return Err(self.0.absence().into()),
+            Err(_) => return Err(absence(self.0).into()),
         }
         // Anyone can bind an abstract name.
         let listener = getsockopt(&stream, PeerCredentials).map_err(io::Error::from)?.pid();

@@ -6,10 +6,9 @@ mod access;
 mod client;
 mod framing;
 mod listener;
-mod proc_files;
 mod relay;
 mod server;
-mod target;
+mod socket_name;
 pub mod wire;
 
 pub use client::{Client, ClientError, Joined};
@@ -17,4 +16,4 @@ pub use framing::VERSION;
 pub use listener::knock;
 pub use relay::relay;
 pub use server::{Answer, Caller, Handler, Server};
-pub use target::{Absence, CONTROL_THREAD, NO_DRIVER, Target, preloaded_processes};
+pub use socket_name::{Absence, NO_DRIVER, own_socket_name, socket_name};

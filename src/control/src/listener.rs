@@ -3,7 +3,7 @@
 //! CRIU binds a restored socket to the name that it had. So a process that is about to be dumped takes
 //! a spare name, which is free again by the time that a copy needs it.
 
-use crate::Target;
+use crate::own_socket_name;
 use rustix::io::{DupFlags, dup3};
 use std::{
     io::{self, Read},
@@ -47,14 +47,14 @@ pub fn knock(name: &str) {
 
 impl Listener {
     pub fn bind() -> io::Result<Self> {
-        let name = Target::own_socket_name()?;
+        let name = own_socket_name()?;
         Ok(Self { socket: listen(&name)?.into(), name })
     }
 
     pub fn accept(&mut self) -> io::Result<UnixStream> {
         let accepted = rustix::net::accept_with(&self.socket, rustix::net::SocketFlags::CLOEXEC)?;
         let usual = self.name.strip_suffix(SPARE).unwrap_or(&self.name);
-        if Target::own_socket_name().is_ok_and(|now| now != usual) {
+        if own_socket_name().is_ok_and(|now| now != usual) {
             let _ = self.take_name(false);
         }
         Ok(accepted.into())
@@ -62,7 +62,7 @@ impl Listener {
 
     /// Listens under the process's usual name or its `spare` one, and under no other.
     pub fn take_name(&mut self, spare: bool) -> io::Result<()> {
-        let name = Target::own_socket_name()? + if spare { SPARE } else { "" };
+        let name = own_socket_name()? + if spare { SPARE } else { "" };
         if name != self.name {
             dup3(listen(&name)?.as_fd(), &mut self.socket, DupFlags::CLOEXEC)?;
             self.name = name;

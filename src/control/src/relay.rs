@@ -4,11 +4,8 @@
 //! The top process may be any program, and a thread of ours would break `setuid`, `unshare` and `setns`
 //! in it. So this runs on behalf of its signal handler, and neither allocates nor takes a lock.
 
-use crate::{
-    VERSION,
-    access::key_of,
-    proc_files::{find_number, format_into, open_file, parse, read_into},
-};
+use crate::{VERSION, access::key_of};
+use gpuckpt_host::proc_files::{find_number, format_into, open_file, parse, read_into};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::net::{
     AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType, connect, send, socket_with,

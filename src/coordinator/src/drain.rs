@@ -17,7 +17,7 @@ use std::{
 /// How long the gates first stay closed. Each further attempt is twice as long.
 const FIRST_PATIENCE: Duration = Duration::from_millis(250);
 /// How long the applications run between two attempts.
-const BREATHER: Duration = Duration::from_millis(10);
+const PAUSE: Duration = Duration::from_millis(10);
 /// How long a member is first stalled before others launch for it. It doubles whenever such a stall
 /// ends, so that members that are merely busy do not keep each other going.
 const FIRST_GRACE: Duration = Duration::from_millis(10);
@@ -42,7 +42,7 @@ pub(crate) fn drain(group: &mut Group<impl Takes>, timeout: Duration) -> Result<
             return Ok(());
         }
         steps.rotate_left(1);
-        if Instant::now() + BREATHER >= deadline {
+        if Instant::now() + PAUSE >= deadline {
             let message = format!(
                 "drain failed: waited {timeout:?} for {what}; \
                  try again, or raise --timeout or GPUCKPT_TIMEOUT"
@@ -50,7 +50,7 @@ pub(crate) fn drain(group: &mut Group<impl Takes>, timeout: Duration) -> Result<
             return Err(Failure::with_kind(message, ErrorKind::NotReady).of(pid));
         }
         group.all(&Step::Reopen)?;
-        thread::sleep(BREATHER);
+        thread::sleep(PAUSE);
         patience *= 2;
     }
 }

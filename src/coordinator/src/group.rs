@@ -1,6 +1,7 @@
 //! The processes of one command, and how they take a step side by side.
 
-use gpuckpt_control::{Client, ClientError, Joined, Target};
+use gpuckpt_control::{Client, ClientError, Joined};
+use gpuckpt_host::Target;
 use gpuckpt_protocol::{Failure, Needs, Reply, Request, State, Status, Step};
 use std::collections::BTreeMap;
 
@@ -140,7 +141,7 @@ impl<L: Takes> Group<L> {
         self.each(|_| step.clone()).map(drop)
     }
 
-    /// Has one member wait for the turn on `gpus`, and the others share it.
+    /// Has one member wait for the locks of `gpus`, and the others share them.
     pub fn claim(&mut self, gpus: Vec<String>) -> Result<(), Failure> {
         let members = self.members.iter_mut().filter(|member| !member.dropped_out);
         let mut first = true;

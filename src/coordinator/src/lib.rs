@@ -4,16 +4,14 @@
 
 #![forbid(unsafe_code)]
 
+mod admission;
 pub mod device_map;
 mod drain;
 mod gpus;
 mod group;
-mod host_room;
-pub mod locks;
 #[cfg(test)]
 mod model;
 mod procedure;
-mod room;
 mod swap;
 mod tree;
 

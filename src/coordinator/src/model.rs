@@ -8,25 +8,7 @@ use gpuckpt_protocol::{
     Command, Failure, Needs, Phase, Reply, Request, Route, Stage, Status, Step,
 };
 use std::cell::RefCell;
-
-const FALLIBLE: [Phase; 13] = {
-    use Phase::*;
-    [
-        Check,
-        Drain,
-        CopyOut,
-        Detach,
-        Unmap,
-        Shrink,
-        DriverLock,
-        DriverCheckpoint,
-        DriverRestore,
-        DriverUnlock,
-        Grow,
-        CopyIn,
-        Attach,
-    ]
-};
+use strum::VariantArray;
 
 #[derive(Clone, Copy, Debug)]
 struct Fault {
@@ -76,7 +58,7 @@ impl Party {
             self.faults.remove(place);
         }
         self.failures += 1;
-        Err(Failure::refusal(phase.name()))
+        Err(Failure::refusal(phase.to_string()))
     }
 
     /// Takes one step, and asserts that it neither loses a byte nor risks the process.
@@ -166,7 +148,10 @@ const COMMANDS: [(Stage, Command); 5] = [
 ];
 
 fn faults(size: usize) -> Vec<Fault> {
-    let places = (0..size).flat_map(|member| FALLIBLE.map(|phase| (member, phase)));
+    // These members have no callbacks, and opening a gate cannot fail.
+    let fallible =
+        || Phase::VARIANTS.iter().filter(|phase| !matches!(phase, Phase::Callbacks | Phase::Open));
+    let places = (0..size).flat_map(|member| fallible().map(move |&phase| (member, phase)));
     places
         .flat_map(|(member, phase)| [false, true].map(|lasts| Fault { member, phase, lasts }))
         .collect()

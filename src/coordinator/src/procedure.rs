@@ -2,10 +2,9 @@
 
 use crate::{
     Local, Survey,
+    admission::{Admission, Fit, timeout},
     drain::drain,
     group::{Group, Takes},
-    host_room,
-    room::{self, Fit},
 };
 use gpuckpt_protocol::{Barrier, Failure, Needs, Request, Resume, Status, Step};
 use std::{
@@ -45,7 +44,7 @@ pub fn with_room<T>(
 
 pub(crate) struct Procedure<L> {
     pub group: Group<L>,
-    pub survey: Survey,
+    pub admission: Admission,
     /// Whether the checks have passed, so that a failure has something to undo.
     has_moved: bool,
     is_retry: bool,
@@ -53,7 +52,12 @@ pub(crate) struct Procedure<L> {
 
 impl<L: Takes> Procedure<L> {
     pub fn new(survey: Survey) -> Self {
-        Self { group: Group::new(), survey, has_moved: false, is_retry: false }
+        Self {
+            group: Group::new(),
+            admission: Admission { survey },
+            has_moved: false,
+            is_retry: false,
+        }
     }
 
     /// Takes the members that have joined through `request`, or back after a failure.
@@ -83,16 +87,10 @@ impl<L: Takes> Procedure<L> {
 
     /// Returns what the rest of the way down needs.
     pub fn bring_to_rest(&mut self) -> Result<Vec<Needs>, Failure> {
-        // One member's callbacks may have marked memory in another that had answered already.
-        let early = match host_room::check_early(&mut self.group) {
-            Err(failure) if failure.is_for_lack_of_room() => {
-                host_room::check_early(&mut self.group)
-            }
-            early => early,
-        }?;
-        drain(&mut self.group, room::timeout(&early))?;
+        let early = self.admission.check_host(&mut self.group)?;
+        drain(&mut self.group, timeout(&early))?;
         // The applications ran on between the first check and the drain.
-        host_room::reserve(&mut self.group, &early)
+        self.admission.reserve_host(&mut self.group, &early)
     }
 
     pub fn leave_the_gpu(&mut self) -> Result<(), Failure> {
@@ -108,9 +106,8 @@ impl<L: Takes> Procedure<L> {
 
     /// Takes the locks on the GPUs, checks the room there, and brings the members back.
     pub fn up(&mut self, requested_map: &[[String; 2]]) -> Result<(), Failure> {
-        let device_map =
-            room::claim_gpus(&mut self.group, requested_map, self.survey, self.is_retry)?;
-        let fit = Fit::measure(&mut self.group, device_map, self.survey)?;
+        let device_map = self.admission.lock_gpus(&mut self.group, requested_map, self.is_retry)?;
+        let fit = self.admission.measure_gpus(&mut self.group, device_map)?;
         fit.check()?;
         self.restore(&fit, false)?;
         self.up_to_running()
@@ -120,7 +117,7 @@ impl<L: Takes> Procedure<L> {
     /// the members then use up that room themselves.
     pub fn restore(&mut self, fit: &Fit, fill: bool) -> Result<(), Failure> {
         self.has_moved = true;
-        let to = Barrier::Released;
+        let to = Barrier::first_up();
         let spare = fit.spare();
         let step = |pid| {
             let spare = spare.get(&pid).cloned().unwrap_or_default();
@@ -131,6 +128,6 @@ impl<L: Takes> Procedure<L> {
 
     /// Takes the members the rest of the way, after [`Self::restore`].
     pub fn up_to_running(&mut self) -> Result<(), Failure> {
-        Barrier::up_from(Barrier::Released).try_for_each(|to| self.group.all(&Step::up(to)))
+        Barrier::up_from(Barrier::first_up()).try_for_each(|to| self.group.all(&Step::up(to)))
     }
 }

@@ -9,7 +9,7 @@
 //! checkpoint slows another process's restore, so the leaver's contexts go last, unless the arriving group
 //! needs their room. After a failure both groups go back.
 
-use crate::{Survey, carry_out, procedure::Procedure, room, room::Fit};
+use crate::{Survey, admission::Fit, carry_out, procedure::Procedure};
 use gpuckpt_control::Client;
 use gpuckpt_protocol::{Barrier, Failure, Reply, Request, State, Status, Step, Suspend};
 use std::{thread, time::Instant};
@@ -47,7 +47,7 @@ pub fn swap(out: &Side, back: &Side, survey: Survey) -> Result<Swapped, Failure>
     let before = Vec::from_iter(back.pids.iter().filter_map(|&pid| Client::new(pid).status().ok()));
     let exchanged = joined.and_then(|()| exchange(&mut leaving, &mut arriving));
     let arrived_at = Instant::now();
-    // The one gives the room and the turn back before the other needs them.
+    // The arriving group gives the memory and the GPUs' locks back before the leaving one needs them.
     if exchanged.is_err() {
         arriving.undo(Others::leave_the_gpu);
     }
@@ -65,7 +65,7 @@ pub fn swap(out: &Side, back: &Side, survey: Survey) -> Result<Swapped, Failure>
 
 /// Ends with the arriving group running, and the other's memory released.
 fn exchange(leaving: &mut Others, arriving: &mut Others) -> Result<(), Failure> {
-    room::claim_gpus(&mut arriving.group, &[], arriving.survey, false)?;
+    arriving.admission.lock_gpus(&mut arriving.group, &[], false)?;
     // Until it rests, an application can take any room.
     let scratch = leaving.bring_to_rest()?.iter().map(|needs| needs.scratch_bytes).sum();
     let fit = measure(arriving)?.without(scratch);
@@ -111,5 +111,5 @@ fn send_away_again(failure: Failure, before: &[Status], survey: Survey) -> Failu
 }
 
 fn measure(arriving: &mut Others) -> Result<Fit, Failure> {
-    Fit::measure(&mut arriving.group, Vec::new(), arriving.survey)
+    arriving.admission.measure_gpus(&mut arriving.group, Vec::new())
 }

@@ -1,6 +1,7 @@
 //! Which processes a command is for.
 
-use gpuckpt_control::{Absence, Client, ClientError, Target};
+use gpuckpt_control::{Absence, Client, ClientError};
+use gpuckpt_host::Target;
 use gpuckpt_protocol::Status;
 use std::collections::BTreeSet;
 

@@ -54,7 +54,7 @@ pub struct Lane<'a> {
     driver: &'a Driver,
     stream: OwnStream<'a>,
     slots: Vec<Slot<'a>>,
-    turn: usize,
+    current: usize,
     /// Set when a copy was queued that no event covers.
     failure: Option<CallError>,
 }
@@ -63,17 +63,17 @@ impl<'a> Lane<'a> {
     /// Makes a lane over one part of a [ring](Driver::with_ring).
     pub fn new(driver: &'a Driver, memory: &'a mut [u8]) -> Result<Self, CallError> {
         let stream = OwnStream::new(driver)?;
-        let mut lane = Self { driver, stream, slots: Vec::new(), turn: 0, failure: None };
+        let mut lane = Self { driver, stream, slots: Vec::new(), current: 0, failure: None };
         for memory in memory.chunks_exact_mut(memory.len() / SLOTS_PER_LANE) {
             lane.slots.push(Slot { memory, copied: driver.event()? });
         }
         Ok(lane)
     }
 
-    /// Waits for the last copy through the slot whose turn it is, and lends the slot.
+    /// Waits for the last copy through the current slot, and lends the slot.
     pub fn slot(&mut self) -> Result<&mut [u8], CallError> {
         self.failure.map_or(Ok(()), Err)?;
-        let slot = &mut self.slots[self.turn];
+        let slot = &mut self.slots[self.current];
         self.driver.cuEventSynchronize(slot.copied)?;
         Ok(slot.memory)
     }
@@ -83,12 +83,12 @@ impl<'a> Lane<'a> {
         self.stream.handle
     }
 
-    /// Passes the turn to the next slot without a copy.
+    /// Moves on to the next slot without a copy.
     pub fn skip(&mut self) {
-        self.turn = (self.turn + 1) % SLOTS_PER_LANE;
+        self.current = (self.current + 1) % SLOTS_PER_LANE;
     }
 
-    /// Starts to scatter the slot over `spans`, and passes the turn on.
+    /// Starts to scatter the slot over `spans`, and moves on to the next.
     pub fn upload(&mut self, spans: &[Span]) -> Result<(), CallError> {
         let (driver, stream) = (self.driver, self.stream());
         // SAFETY: the slot is not lent again, nor dropped, before the copy has ended.
@@ -97,7 +97,7 @@ impl<'a> Lane<'a> {
         })
     }
 
-    /// Starts to gather `spans` into the slot, and passes the turn on.
+    /// Starts to gather `spans` into the slot, and moves on to the next.
     pub fn download(&mut self, spans: &[Span]) -> Result<(), CallError> {
         let (driver, stream) = (self.driver, self.stream());
         // SAFETY: the slot is not lent again, nor dropped, before the copy has ended.
@@ -116,7 +116,7 @@ impl<'a> Lane<'a> {
         spans: &[Span],
         copy: impl Fn(&mut [u8], Span) -> Result<(), CallError>,
     ) -> Result<(), CallError> {
-        let slot = &mut self.slots[self.turn];
+        let slot = &mut self.slots[self.current];
         let copy = |offset: usize, span: Span| copy(&mut slot.memory[offset..][..span.len], span);
         let queued = across_mappings(0, spans, copy)
             .and_then(|()| self.driver.cuEventRecord(slot.copied, self.stream.handle));

@@ -2,10 +2,14 @@
 
 mod cores;
 mod helper;
+pub mod locks;
 mod memory;
 mod open_folder;
+pub mod proc_files;
+mod process;
 
 pub use cores::{cores, cores_on, has_cores_on, use_all_cores_of_the_process};
 pub use helper::{in_helper, with_signals_blocked};
 pub use memory::{is_in_memory, memory_limits};
 pub use open_folder::{OpenFolder, Writer, open_output};
+pub use process::{CONTROL_THREAD, Target, preloaded_processes};

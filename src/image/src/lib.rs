@@ -25,6 +25,6 @@ pub use index::{Form, Index, Tile};
 pub use reader::{EXTENSION, Reader};
 pub use reclaim::{take_back, zero_pages};
 pub use shared::{ForeignBuffer, SharedBuffer};
-pub use store::{ImageStore, Sink, Source, Target, slices};
+pub use store::{ImageStore, Sink, SinkRange, Source, slices};
 pub use threads::{MAX_THREADS, each_in_parallel, share_out, side_by_side};
 pub use writer::Writer;

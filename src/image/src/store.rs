@@ -161,28 +161,30 @@ pub struct Sink<'a> {
 
 impl Sink<'_> {
     /// One for each of `ranges`, which are whole tiles, in order, and do not overlap.
-    pub fn targets(&mut self, ranges: impl Iterator<Item = Range<usize>>) -> Vec<Target<'_>> {
+    pub fn ranges(&mut self, ranges: impl Iterator<Item = Range<usize>>) -> Vec<SinkRange<'_>> {
         match &self.file {
-            Some(file) => ranges.map(|range| Target(Place::File(file, range.start))).collect(),
-            None => slices(self.memory, ranges).map(|bytes| Target(Place::Memory(bytes))).collect(),
+            Some(file) => ranges.map(|range| SinkRange(Place::File(file, range.start))).collect(),
+            None => {
+                slices(self.memory, ranges).map(|bytes| SinkRange(Place::Memory(bytes))).collect()
+            }
         }
     }
 
-    /// Once every target is written: puts a file on the disk under its name.
+    /// Once every range is written: puts a file on the disk under its name.
     pub fn finish(self) -> Result<(), StoreError> {
         self.file.map_or(Ok(()), Open::finish)
     }
 }
 
 /// One range of a [`Sink`], which any thread can write.
-pub struct Target<'a>(Place<'a>);
+pub struct SinkRange<'a>(Place<'a>);
 
 enum Place<'a> {
     Memory(&'a mut [u8]),
     File(&'a Open<'a, Writer>, usize),
 }
 
-impl Target<'_> {
+impl SinkRange<'_> {
     /// Fills the range.
     pub fn write(self, bytes: &[u8]) -> Result<(), StoreError> {
         match self.0 {
@@ -240,4 +242,68 @@ pub fn slices(
         part
     };
     ranges.map(cut)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Form, HostBuffer, Tile};
+
+    const TILE: usize = 64 << 10;
+
+    /// A store whose three tiles are filled with 1, 2 and 3.
+    fn filled(shared_limit: Option<usize>, folder: Option<&Path>) -> (ImageStore, Index) {
+        let tiles = (0..3).map(|place| Tile::new((place * TILE) as u64, Form::Raw, None));
+        let mut index = Index { tile_size: TILE, tiles: tiles.collect() };
+        index.lay_out();
+        let mut store = ImageStore::new(Device(0), shared_limit, None).unwrap();
+        store.begin(folder).unwrap();
+        let mut sink = store.sink(&index).unwrap();
+        let mut slot = HostBuffer::new(TILE, None).unwrap();
+        for (range, byte) in
+            sink.ranges(index.stored().map(|tile| tile.range(TILE))).into_iter().zip(1..)
+        {
+            slot.fill(byte);
+            range.write(&slot).unwrap();
+        }
+        sink.finish().unwrap();
+        (store, index)
+    }
+
+    fn is_whole(store: &ImageStore) -> bool {
+        let mut slot = HostBuffer::new(3 * TILE, None).unwrap();
+        store.source().unwrap().read(0, &mut slot, &mut Stager::default()).unwrap();
+        slot.chunks(TILE).zip(1..).all(|(tile, byte)| *tile == [byte; TILE])
+    }
+
+    #[test]
+    fn each_place_gives_the_bytes_back_and_can_be_moved_to_a_file() {
+        let [first, second] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        for (limit, folder) in [(None, None), (Some(3 * TILE), None), (None, Some(first.path()))] {
+            let (mut store, mut index) = filled(limit, folder);
+            assert_eq!(store.shared().is_some(), limit.is_some());
+            assert_eq!(store.file().and_then(Path::parent), folder);
+            assert!(is_whole(&store));
+            let mut slot = HostBuffer::new(TILE, None).unwrap();
+            store.move_to(second.path(), &mut index, vec![&mut slot], || {}).unwrap();
+            store.empty_memory().unwrap();
+            assert_eq!(
+                (store.file().and_then(Path::parent), store.host_bytes()),
+                (Some(second.path()), 0)
+            );
+            assert!(is_whole(&store));
+        }
+    }
+
+    #[test]
+    fn memory_cannot_change_while_a_pin_has_it() {
+        let (mut store, index) = filled(None, None);
+        let pin = store.memory().cloned();
+        assert!(store.memory_mut().is_none());
+        assert!(matches!(store.sink(&index), Err(StoreError::Pinned)));
+        assert!(matches!(store.empty_memory(), Err(StoreError::Pinned)));
+        assert!(is_whole(&store));
+        drop(pin);
+        store.empty_memory().unwrap();
+    }
 }

@@ -68,7 +68,7 @@ impl KeeperEndpoint {
     /// Also returns the lock that keeps a second keeper away.
     pub(crate) fn listen(&self) -> Result<(UnixListener, OwnedFd), String> {
         let listening = || {
-            gpuckpt_coordinator::locks::make_runtime_folder(&self.folder)?;
+            gpuckpt_host::locks::make_runtime_folder(&self.folder)?;
             let flags = OFlags::CREATE | OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOFOLLOW;
             let lock = open(self.folder.join(self.name("lock")), flags, Mode::RUSR | Mode::WUSR)?;
             flock(&lock, FlockOperation::NonBlockingLockExclusive)?;

@@ -7,7 +7,7 @@ use crate::{
 };
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use gpuckpt_coordinator::locks::lock_folder;
+use gpuckpt_host::locks::lock_folder;
 use object_store::ObjectStoreExt;
 use std::{
     fs::{self, DirBuilder, File},

@@ -139,6 +139,11 @@ impl Barrier {
         all.filter(move |barrier| barrier.stage() < end.stage()).chain([end])
     }
 
+    /// The first barrier of a resume, at which the driver's restore is over.
+    pub fn first_up() -> Self {
+        Self::up_from(Self::Checkpointed).next().unwrap_or(Self::Running)
+    }
+
     /// The barriers that follow `start` on the way up.
     pub fn up_from(start: Self) -> impl Iterator<Item = Self> {
         let all = LIFECYCLE.iter().rev().filter_map(|row| row.barrier_up);

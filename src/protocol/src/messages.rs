@@ -88,7 +88,7 @@ pub struct Suspend {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Resume {
-    /// How long to wait for another command, and for the turn on a GPU.
+    /// How long to wait for another command, and for a GPU's lock.
     pub timeout_ms: Option<u64>,
     /// Skip the check for room on the GPUs.
     pub force: bool,

@@ -1,7 +1,10 @@
 //! The steps of a command, by the names that `status`, logs and traces show.
 
+use strum::{Display, IntoStaticStr, VariantArray};
+
 /// One step of a command.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum Phase {
     /// Refusals, before anything is touched.
     Check,
@@ -33,33 +36,4 @@ pub enum Phase {
     Attach,
     /// Open the gate.
     Open,
-}
-
-impl Phase {
-    /// The name in reports and logs.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Check => "check",
-            Self::Callbacks => "callbacks",
-            Self::Drain => "drain",
-            Self::CopyOut => "copy_out",
-            Self::Detach => "detach",
-            Self::Attach => "attach",
-            Self::Unmap => "unmap",
-            Self::Shrink => "shrink",
-            Self::Grow => "grow",
-            Self::DriverLock => "driver_lock",
-            Self::DriverCheckpoint => "driver_checkpoint",
-            Self::DriverRestore => "driver_restore",
-            Self::DriverUnlock => "driver_unlock",
-            Self::CopyIn => "copy_in",
-            Self::Open => "open",
-        }
-    }
-}
-
-impl std::fmt::Display for Phase {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(self.name())
-    }
 }

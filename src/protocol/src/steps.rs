@@ -19,7 +19,7 @@ pub enum Step {
     },
     /// The same for coming back.
     CheckUp,
-    /// Hold the turn on these GPUs until the command ends.
+    /// Hold the locks of these GPUs until the command ends.
     Claim {
         /// Their UUIDs, in order.
         gpus: Vec<String>,

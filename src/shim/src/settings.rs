@@ -1,8 +1,8 @@
 //! The `GPUCKPT_*` variables. A bad one gets a line on stderr, and its default.
 
 use crate::base::{say, signal_name::Signal};
-use gpuckpt_control::Target;
 use gpuckpt_engine::{Config, KeepImage, Remap};
+use gpuckpt_host::Target;
 use gpuckpt_protocol::{Suspend, units};
 use rustix::process::{Pid, getppid};
 use std::{path::PathBuf, sync::LazyLock, time::Duration};
@@ -63,7 +63,7 @@ impl Default for Settings {
             check_room: true,
             idle: None,
             keeper: false,
-            runtime_dir: gpuckpt_coordinator::locks::RUNTIME_FOLDER.into(),
+            runtime_dir: gpuckpt_host::locks::RUNTIME_FOLDER.into(),
             launcher: None,
             log: LevelFilter::WARN,
             disable: false,

@@ -4,7 +4,7 @@
 //! as `torch.distributed` has, must be saved.
 
 use crate::links::descriptors;
-use gpuckpt_control::Target;
+use gpuckpt_host::Target;
 use gpuckpt_protocol::{ErrorKind, Failure};
 use std::{collections::BTreeSet, fs};
 

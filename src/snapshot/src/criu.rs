@@ -1,7 +1,7 @@
 //! Runs CRIU, and passes its reasons on.
 
 use crate::{Manifest, cannot, shared_files::SHM, watchdog};
-use gpuckpt_coordinator::locks::lock_folder;
+use gpuckpt_host::locks::lock_folder;
 use gpuckpt_protocol::{ErrorKind, Failure, units};
 use serde::{Deserialize, Serialize};
 use std::{

@@ -3,7 +3,7 @@
 //! earlier copy may have the old one.
 
 use crate::links::{Link, links};
-use gpuckpt_control::Target;
+use gpuckpt_host::Target;
 use rustix::{
     fs::{OFlags, fcntl_getfl, fstat},
     net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, getsockname, sockopt},

@@ -1,6 +1,6 @@
 //! Stays with a child for as long as it lives.
 
-use gpuckpt_control::Target;
+use gpuckpt_host::Target;
 use nix::{
     libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2},
     sys::{

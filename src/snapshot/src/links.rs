@@ -1,6 +1,6 @@
 //! The links in `/proc` that show what a process has open or mapped.
 
-use gpuckpt_control::Target;
+use gpuckpt_host::Target;
 use std::{fs, path::PathBuf};
 
 /// One such link.

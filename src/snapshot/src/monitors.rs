@@ -2,8 +2,9 @@
 //! has not started in them, and the driver's own checkpoint closes what they hold.
 
 use crate::obstacles::gpu_file;
-use gpuckpt_control::{NO_DRIVER, Target};
+use gpuckpt_control::NO_DRIVER;
 use gpuckpt_cuda::{CallError, Driver, Process, ProcessState, Uuid};
+use gpuckpt_host::Target;
 use gpuckpt_protocol::Failure;
 use std::time::Duration;
 

@@ -1,7 +1,7 @@
 //! What CRIU is known to reject, with the remedy for each.
 
 use crate::links::links;
-use gpuckpt_control::Target;
+use gpuckpt_host::Target;
 use gpuckpt_protocol::{ErrorKind, Failure};
 use std::fs;
 

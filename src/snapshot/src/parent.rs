@@ -8,7 +8,7 @@ use crate::{
     Folder, Manifest, SignalForwarder, cannot, criu::Criu, driver_sockets::DriverSocket,
     shared_files, stdio, terminal::Terminal,
 };
-use gpuckpt_control::Target;
+use gpuckpt_host::Target;
 use gpuckpt_protocol::Failure;
 use nix::{
     mount::{MsFlags, mount},

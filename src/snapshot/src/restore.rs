@@ -7,8 +7,8 @@ use crate::{
     parent::{self, Orders},
     read_ahead,
 };
-use gpuckpt_control::{Target, knock};
-use gpuckpt_host::OpenFolder;
+use gpuckpt_control::knock;
+use gpuckpt_host::{OpenFolder, Target};
 use gpuckpt_protocol::{ErrorKind, Failure, Request, Resume, Status};
 use std::{
     fs::File,

@@ -2,8 +2,7 @@
 //! is whole and on the disk. CRIU runs the command itself for that, as its action script.
 
 use crate::{Folder, Manifest, checksums, shared_files};
-use gpuckpt_control::Target;
-use gpuckpt_host::OpenFolder;
+use gpuckpt_host::{OpenFolder, Target};
 use std::{env, io, path::Path, process::Command};
 
 /// Tells the script the tree's root. CRIU's own variable has the pid inside its namespace.

@@ -4,8 +4,7 @@
 //! dump, and removes those as it goes, so by itself it could restore such a tree only once.
 
 use crate::{Folder, links::links};
-use gpuckpt_control::Target;
-use gpuckpt_host::OpenFolder;
+use gpuckpt_host::{OpenFolder, Target};
 use rustix::fs::{AtFlags, linkat};
 use serde::{Deserialize, Serialize};
 use std::{

@@ -2,7 +2,7 @@
 //! copy gets new ones in their place.
 
 use crate::{Manifest, links::descriptors};
-use gpuckpt_control::Target;
+use gpuckpt_host::Target;
 use serde::{Deserialize, Serialize};
 use std::{
     fs,

@@ -7,8 +7,8 @@ use crate::{
     manifest::{Member, VERSION},
     monitors, obstacles, seal, shared_files, stdio,
 };
-use gpuckpt_control::{Client, Target};
-use gpuckpt_host::OpenFolder;
+use gpuckpt_control::{Client, socket_name};
+use gpuckpt_host::{OpenFolder, Target};
 use gpuckpt_protocol::{Failure, Request, State, Status, Suspend};
 use nix::sys::signal::{SigSet, Signal};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -81,7 +81,7 @@ fn check_tree(job: &Take, tree: &[Target]) -> Result<(), &'static str> {
 fn describe(job: &Take, monitors: &[u32]) -> io::Result<Manifest> {
     let own_pid = |pid: &u32| Target(*pid).own_name().map(|name| name.1);
     let member = |status: &Status| {
-        Ok(Member { pid: own_pid(&status.pid)?, socket: Target(status.pid).socket_name()? })
+        Ok(Member { pid: own_pid(&status.pid)?, socket: socket_name(Target(status.pid))? })
     };
     let owner = fs::metadata(Target(job.members[0].pid).path(""))?;
     let mut id = [0; 16];

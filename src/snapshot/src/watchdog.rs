@@ -1,6 +1,6 @@
 //! Ends a CRIU that hangs. How long one that works may take depends on the server and on the disk.
 
-use gpuckpt_control::Target;
+use gpuckpt_host::Target;
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,

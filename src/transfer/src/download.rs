@@ -8,7 +8,7 @@ use crate::{
 };
 use gpuckpt_codec::{Finding, MIN_TILE};
 use gpuckpt_cuda::{Lane, SLOTS_PER_LANE, Scratch};
-use gpuckpt_image::{Form, Index, StoreError, Target, Tile};
+use gpuckpt_image::{Form, Index, SinkRange, StoreError, Tile};
 use parking_lot::Mutex;
 use std::{
     collections::VecDeque,
@@ -148,12 +148,12 @@ impl Transfer {
         let chunks = plan::chunks(&self.index, chunk_size, is_sent);
         let traffic = plan::traffic(&self.index, is_sent, lanes_for(&chunks).min(ring_lanes));
         copied.fetch_add(traffic.skipped(), Relaxed);
-        let targets = sink.targets(chunks.iter().map(|chunk| chunk.range.clone()));
+        let targets = sink.ranges(chunks.iter().map(|chunk| chunk.range.clone()));
         let queue = Mutex::new(chunks.iter().zip(targets));
         let copy = |number, lane: &mut Lane| {
             let staging = staging.map_or(0, |staging| staging.at(number * chunk_size));
             // The chunk that each slot is being filled with, in the slots' order.
-            let mut in_flight: VecDeque<Option<(&Chunk, Target)>> =
+            let mut in_flight: VecDeque<Option<(&Chunk, SinkRange)>> =
                 (0..SLOTS_PER_LANE).map(|_| None).collect();
             loop {
                 if let Some((chunk, target)) = in_flight.pop_front().flatten() {

@@ -8,8 +8,8 @@ use clap::{
     builder::{OsStringValueParser, TypedValueParser},
 };
 use clap_complete::Shell;
-use gpuckpt_control::Target;
 use gpuckpt_coordinator::{Choice, choose};
+use gpuckpt_host::Target;
 use gpuckpt_protocol::Suspend;
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 

@@ -5,7 +5,7 @@ use crate::{
     arguments::{KeeperArguments, KeeperCommand},
     images, render,
 };
-use gpuckpt_control::Target;
+use gpuckpt_host::Target;
 use gpuckpt_keeper::{Booking, KeeperEndpoint, Status};
 use gpuckpt_protocol::{
     Failure,
@@ -44,7 +44,7 @@ pub fn own_endpoint() -> Result<KeeperEndpoint, String> {
 pub fn runtime_folder() -> Result<PathBuf, String> {
     let value = env::var("GPUCKPT_RUNTIME_DIR").unwrap_or_default();
     match units::unquote(&value) {
-        "" => Ok(gpuckpt_coordinator::locks::RUNTIME_FOLDER.into()),
+        "" => Ok(gpuckpt_host::locks::RUNTIME_FOLDER.into()),
         folder if folder.starts_with('/') => Ok(folder.into()),
         _ => Err(format!("GPUCKPT_RUNTIME_DIR={value:?} is not an absolute path")),
     }

@@ -1,6 +1,6 @@
 //! `gpuckpt metrics`: the processes and the keeper, in Prometheus's text format.
 
-use gpuckpt_control::Target;
+use gpuckpt_host::Target;
 use gpuckpt_protocol::{State, Status, Timing};
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result, TextEncoder};
 

@@ -1,8 +1,9 @@
 //! Finds the processes that a command is for, and `gpuckpt list`.
 
 use crate::{Output, arguments::Targets, launch, render};
-use gpuckpt_control::{Absence, Client, ClientError, NO_DRIVER, Target};
+use gpuckpt_control::{Absence, Client, ClientError, NO_DRIVER};
 use gpuckpt_coordinator::Choice;
+use gpuckpt_host::Target;
 use gpuckpt_protocol::{Failure, Status};
 use serde_json::{Value, json};
 
@@ -18,7 +19,7 @@ pub fn one_or_all(targets: &Targets, statuses: &[Status]) -> Value {
 
 /// Those that can be suspended.
 pub fn all_processes() -> Result<Vec<Status>, Failure> {
-    let targets = gpuckpt_control::preloaded_processes()
+    let targets = gpuckpt_host::preloaded_processes()
         .map_err(|error| Failure::refusal(format!("cannot read /proc: {error}")))?;
     let mut statuses = Vec::new();
     for target in targets {

@@ -4,9 +4,8 @@ use crate::{
     Output, arguments::RestoreArguments, changes::carry_out, keeper, nvml, processes::failure,
     progress, values::Source,
 };
-use gpuckpt_control::Target;
-use gpuckpt_coordinator::{Choice, locks};
-use gpuckpt_host::{OpenFolder, open_output};
+use gpuckpt_coordinator::Choice;
+use gpuckpt_host::{OpenFolder, Target, locks, open_output};
 use gpuckpt_protocol::{
     Failure, Request, Status,
     units::{Bytes, plain},

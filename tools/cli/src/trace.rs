@@ -1,6 +1,7 @@
 //! `--trace`: the processes' timelines, in the JSON trace format that Perfetto opens.
 
-use gpuckpt_control::{Client, Target};
+use gpuckpt_control::Client;
+use gpuckpt_host::Target;
 use gpuckpt_protocol::{Failure, TraceEvent, units::plain};
 use serde_json::{Value, json};
 use std::{collections::BTreeSet, io::Write, path::Path};

@@ -1,8 +1,9 @@
 //! One process, reached through gpuckpt where that answers, and otherwise through the driver.
 
 use crate::arguments::{Action, Arguments};
-use gpuckpt_control::{Client, ClientError, NO_DRIVER, Target};
+use gpuckpt_control::{Client, ClientError, NO_DRIVER};
 use gpuckpt_cuda::{CallError, Code, Driver, ProcessState, Uuid};
+use gpuckpt_host::Target;
 use gpuckpt_protocol::{Failure, Request, Status};
 use std::{fmt, time::Duration};
 

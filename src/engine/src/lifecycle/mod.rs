@@ -121,8 +121,9 @@ impl Lifecycle {
         work: impl FnOnce() -> Result<T, Cause>,
     ) -> Result<T, Error> {
         self.progress.update(|now| now.phase = Some(phase));
-        let _span = tracing::info_span!("phase", name = phase.name()).entered();
-        let _event = timeline::begin(Track::Phases, phase.name(), 0);
+        let name: &str = phase.into();
+        let _span = tracing::info_span!("phase", name).entered();
+        let _event = timeline::begin(Track::Phases, name, 0);
         let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Cause::Panic));
         result.map_err(|cause| Error { phase, cause })
     }

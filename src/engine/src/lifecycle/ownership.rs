@@ -24,7 +24,7 @@ const FIRST_PATIENCE: Duration = Duration::from_millis(100);
 /// How long the application gets to come to rest after each call that a stalled drain lets through.
 const STEP: Duration = Duration::from_millis(2);
 /// How long the application runs between two attempts.
-const BREATHER: Duration = Duration::from_millis(10);
+const PAUSE: Duration = Duration::from_millis(10);
 /// How often a move that has failed halfway is tried again.
 const RETRY: Duration = Duration::from_millis(100);
 
@@ -79,7 +79,7 @@ impl Lifecycle {
                 Some(_) => drop(closed),
             }
             patience *= 2;
-            thread::sleep(BREATHER);
+            thread::sleep(PAUSE);
         }
     }
 

@@ -13,7 +13,7 @@ use std::{
 
 const POLL: Duration = Duration::from_micros(100);
 /// How long a nudge waits for a launch.
-const AJAR: Duration = Duration::from_millis(1);
+const NUDGE: Duration = Duration::from_millis(1);
 /// How long nudges hold back a call that makes a stream wait for a value.
 const BEFORE_A_WAIT: Duration = Duration::from_millis(100);
 
@@ -55,7 +55,7 @@ impl Closed {
     /// wait on a stream, until the work before it has had time to end.
     pub fn nudge(&mut self, step: Duration) {
         let with_waits = self.launched_at.elapsed() > BEFORE_A_WAIT;
-        if let Some(has_launched) = self.gate.nudge(step / 2, with_waits, Instant::now() + AJAR) {
+        if let Some(has_launched) = self.gate.nudge(step / 2, with_waits, Instant::now() + NUDGE) {
             self.is_outdated = true;
             if has_launched {
                 self.launched_at = Instant::now();

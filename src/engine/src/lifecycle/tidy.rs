@@ -22,14 +22,14 @@ const SPARE_SHARE: u64 = 4;
 /// How long a drain may take, at first and at most.
 const PATIENCE: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(250)];
 /// The application runs this many times as long as it was held.
-const BREATHERS: u32 = 3;
-const LONGEST_BREATHER: Duration = Duration::from_secs(60);
+const PAUSE_FACTOR: u32 = 3;
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const MANY_STALLS: u32 = 8;
 
 impl Machine {
-    /// Whether no later command has taken the tidying of that turn over.
-    fn awaits(&self, turn: u64) -> bool {
-        self.tidyings == turn && self.stage <= Stage::Locked
+    /// Whether no later command has taken the tidying of this number over.
+    fn awaits(&self, number: u64) -> bool {
+        self.tidyings == number && self.stage <= Stage::Locked
     }
 }
 
@@ -44,16 +44,16 @@ impl Lifecycle {
         let keep = self.config.keep_image == KeepImage::Always || (auto && has_room());
         DRIVER_IMAGE.tidy(keep, auto);
         machine.tidyings += 1;
-        let turn = machine.tidyings;
+        let number = machine.tidyings;
         if !keep && !machine.saved.is_pinned() {
             return machine.saved.give_back();
         }
         in_background(move || {
-            if let Err(error) = self.unpin(turn) {
+            if let Err(error) = self.unpin(number) {
                 tracing::warn!("the image stays pinned until the next suspend: {error}");
             }
             let mut machine = self.machine.lock();
-            if !machine.awaits(turn) || machine.saved.is_pinned() {
+            if !machine.awaits(number) || machine.saved.is_pinned() {
                 return;
             }
             if !keep {
@@ -71,11 +71,11 @@ impl Lifecycle {
         *self.may_unpin.lock() = false;
     }
 
-    fn unpin(&self, turn: u64) -> Result<(), Cause> {
+    fn unpin(&self, number: u64) -> Result<(), Cause> {
         let (mut patience, mut stalls) = (PATIENCE[0], 0);
         loop {
             let (mut machine, may_unpin) = (self.machine.lock(), self.may_unpin.lock());
-            if !*may_unpin || !machine.awaits(turn) || !machine.saved.is_pinned() {
+            if !*may_unpin || !machine.awaits(number) || !machine.saved.is_pinned() {
                 return Ok(());
             }
             let (start, mut closed) = (Instant::now(), None);
@@ -97,7 +97,7 @@ impl Lifecycle {
             }
             drop((closed, may_unpin, machine));
             thread::sleep(
-                (start.elapsed() * (BREATHERS << stalls.min(MANY_STALLS))).min(LONGEST_BREATHER),
+                (start.elapsed() * (PAUSE_FACTOR << stalls.min(MANY_STALLS))).min(LONGEST_PAUSE),
             );
         }
     }

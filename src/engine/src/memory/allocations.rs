@@ -3,8 +3,8 @@
 use super::{
     LeftToDriver, Memory, Reason, Remap, Shareable,
     inventory::Standing,
-    loans::Loans,
-    sharing::Sharing,
+    sharing::holders::Sharing,
+    sharing::loans::Loans,
     slab::{Slab, SlabKey},
 };
 use crate::block::Block;

@@ -8,7 +8,7 @@
 use super::{
     Inventory, Kind, Reason, Shareable, Tracked,
     inventory::{OnHost, Standing},
-    loans::{Borrowed, Loans},
+    sharing::loans::{Borrowed, Loans},
 };
 use crate::block::{Block, HandleCell};
 use gpuckpt_cuda::{

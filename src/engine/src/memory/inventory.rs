@@ -1,11 +1,13 @@
 //! Accounts for a process's device memory: on the fast path, or left to the driver and why.
 
-use super::{Memory, Shareable, loans::Loans};
+use super::{Memory, Shareable, sharing::loans::Loans};
 use gpuckpt_cuda::{Device, ProcessState, Span};
 use std::time::Duration;
+use strum::IntoStaticStr;
 
 /// How memory on the fast path came to be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Kind {
     /// One `cuMemAlloc`.
     Allocation,
@@ -13,17 +15,6 @@ pub enum Kind {
     Handle,
     /// All large allocations of one pool.
     Pool,
-}
-
-impl Kind {
-    /// The name in reports.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Allocation => "allocation",
-            Self::Handle => "handle",
-            Self::Pool => "pool",
-        }
-    }
 }
 
 /// Memory that gpuckpt moves itself.
@@ -42,7 +33,8 @@ pub struct Tracked {
 }
 
 /// Why memory stays with the driver. Of several reasons, the greatest counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Reason {
     /// It is below the mapping granularity.
     Small,
@@ -70,27 +62,6 @@ pub enum Reason {
     Multicast,
     /// It is exported as a dma-buf.
     DmaBuf,
-}
-
-impl Reason {
-    /// The name in reports.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Small => "small",
-            Self::NotRemappable => "not_remappable",
-            Self::RemapOff => "remap_off",
-            Self::UnknownContext => "unknown_context",
-            Self::SpecialPool => "special_pool",
-            Self::Graph => "graph",
-            Self::Array => "array",
-            Self::Managed => "managed",
-            Self::Exported => "exported",
-            Self::Imported => "imported",
-            Self::Fabric => "fabric",
-            Self::Multicast => "multicast",
-            Self::DmaBuf => "dma_buf",
-        }
-    }
 }
 
 /// Memory that gpuckpt does not move.

@@ -6,14 +6,10 @@
 mod allocations;
 mod arena;
 mod contexts;
-mod events;
 mod foreign;
 mod handle_table;
 mod handles;
 mod inventory;
-mod ipc;
-mod lending;
-mod loans;
 mod managed;
 mod marks;
 mod peers;
@@ -29,11 +25,11 @@ mod uploads;
 
 pub use foreign::Foreign;
 pub use inventory::{Inventory, Kind, LeftToDriver, Reason, Tracked};
-pub use ipc::IpcHandle;
-pub use loans::{Export, Neighbours, NewDescriptor, Shareable};
 pub(crate) use marks::Marked;
 pub use pointers::{Pointer, PointerValue};
 pub use restores::Restores;
+pub use sharing::ipc::IpcHandle;
+pub use sharing::loans::{Export, Neighbours, NewDescriptor, Shareable};
 
 use crate::block::Block;
 use gpuckpt_cuda::{Address, CallError, Code, Context, Device, Driver, Event, Span};
@@ -59,7 +55,7 @@ pub enum Remap {
 pub struct Memory {
     pub(crate) driver: &'static Driver,
     pub(crate) contexts: contexts::Contexts,
-    pub(crate) loans: loans::Loans,
+    pub(crate) loans: sharing::loans::Loans,
     pub(crate) restores: &'static dyn Restores,
     /// By how much the driver's allocations have grown since one last waited for `restores`.
     unasked_bytes: AtomicUsize,
@@ -76,7 +72,7 @@ pub struct Memory {
     marks: marks::Marks,
     graphics_resources: AtomicUsize,
     managed_variables: Mutex<BTreeSet<Address>>,
-    shared_events: RwLock<BTreeMap<Event, events::SharedEvent>>,
+    shared_events: RwLock<BTreeMap<Event, sharing::events::SharedEvent>>,
     /// The ids of the blocks that the keeper has made. No other lock is taken while it is held.
     foreign: RwLock<BTreeSet<u64>>,
     last_id: AtomicU64,
@@ -94,7 +90,7 @@ impl Memory {
         Self {
             driver,
             contexts: contexts::Contexts::new(driver),
-            loans: loans::Loans::new(neighbours),
+            loans: sharing::loans::Loans::new(neighbours),
             restores,
             unasked_bytes: AtomicUsize::new(0),
             remap,

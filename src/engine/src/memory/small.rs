@@ -7,7 +7,7 @@
 use super::{
     Memory,
     allocations::{Allocation, Allocations},
-    sharing::Sharing,
+    sharing::holders::Sharing,
     slab::{Piece, Slab, SlabKey},
 };
 use gpuckpt_cuda::{Address, Code, Context, Device, Span};

@@ -1,14 +1,12 @@
-//! The keeper's GPUs. Unless a resume has given it room, it takes memory only in its own turn, so
+//! The keeper's GPUs. Unless a resume has given it room, it takes memory only under the GPU's lock, so
 //! that it never takes what a restore counts on.
 
 use super::gpu::KeeperGpu;
 use crate::GpuStatus;
 use gpuckpt_control::NO_DRIVER;
-use gpuckpt_coordinator::{
-    ask_nvidia_smi,
-    locks::{GpuLock, Waited},
-};
+use gpuckpt_coordinator::ask_nvidia_smi;
 use gpuckpt_cuda::{Device, Driver, Uuid};
+use gpuckpt_host::locks::{GpuLock, Waited};
 use gpuckpt_protocol::units::Bytes;
 use parking_lot::Mutex;
 use std::{
@@ -19,7 +17,7 @@ use std::{
 const START: Duration = Duration::from_secs(120);
 
 pub(super) struct Gpus {
-    /// Where the turns are taken. A process has one lock on a file, so its threads take turns too.
+    /// The folder of the GPUs' locks. A process has one lock on a file, so its threads exclude each other here.
     folder: Mutex<PathBuf>,
     /// Each with the memory that it has taken.
     gpus: Vec<(KeeperGpu, u64)>,
@@ -57,24 +55,24 @@ impl Gpus {
             let listed = ask_nvidia_smi(&[gpu.to_string()]).unwrap_or_default();
             listed.iter().find(|it| it.uuid == gpu.to_string()).map_or(0, |it| it.free)
         };
-        self.in_turn(gpu, START, || {
+        self.under_lock(gpu, START, || {
             let before = free();
             let keeper_gpu = KeeperGpu::open(driver, device).map_err(|error| error.to_string())?;
             Ok((keeper_gpu, before.saturating_sub(free())))
         })
     }
 
-    pub fn in_turn<T>(
+    pub fn under_lock<T>(
         &self,
         gpu: Uuid,
         patience: Duration,
         work: impl FnOnce() -> Result<T, String>,
     ) -> Result<T, String> {
         let folder = self.folder.lock();
-        let unusable = |error| format!("cannot take a turn through {folder:?}: {error}");
+        let unusable = |error| format!("cannot take the GPU's lock in {folder:?}: {error}");
         let lock = GpuLock::open(&folder, &gpu.to_string()).map_err(unusable)?;
         match lock.take(patience, false).map_err(unusable)? {
-            Waited::Held(holder) => Err(format!("a resume has the turn on the GPU, in {holder}")),
+            Waited::Held(holder) => Err(format!("a resume holds the GPU's lock, in {holder}")),
             Waited::Free | Waited::PassedOver(_) => work(),
         }
     }

@@ -162,7 +162,7 @@ impl Daemon {
         line: &Line,
     ) -> Result<(), String> {
         let (keeper_gpu, own) = (self.gpus.find(&order.gpu)?, thread::current().id());
-        let job = self.gpus.in_turn(keeper_gpu.gpu, Duration::ZERO, || {
+        let job = self.gpus.under_lock(keeper_gpu.gpu, Duration::ZERO, || {
             let free = keeper_gpu.free_bytes().map_err(|error| error.to_string())?;
             if order.bytes().saturating_add(leave_bytes) > free {
                 return Err(format!("only {} are free", Bytes(free)));

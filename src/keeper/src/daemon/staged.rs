@@ -5,7 +5,7 @@ use super::{
     gpu::{KeeperGpu, PinnedImage},
 };
 use crate::ImageStatus;
-use gpuckpt_coordinator::locks::HostReservation;
+use gpuckpt_host::locks::HostReservation;
 use gpuckpt_host::memory_limits;
 use gpuckpt_image::{ImageId, Reader};
 use gpuckpt_protocol::{HostRoom, units::Bytes};

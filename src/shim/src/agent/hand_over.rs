@@ -8,7 +8,7 @@ use crate::{
     base::{contained, spawn},
     runtime::Runtime,
 };
-use gpuckpt_control::{Caller, Target, knock};
+use gpuckpt_control::{Caller, knock};
 use gpuckpt_cuda::ProcessState;
 use gpuckpt_protocol::{Failure, Request, State, Status};
 use std::{
@@ -43,7 +43,7 @@ pub fn lock_for(
 
 /// Watches the process until it is back, which ends the cycle of this number.
 pub fn watch(runtime: &'static Runtime, commander: &'static dyn Commander, cycle: u64) {
-    let name = Target::own_socket_name().unwrap_or_default();
+    let name = gpuckpt_control::own_socket_name().unwrap_or_default();
     let wait = move || contained((), || await_unlock(runtime, commander, cycle, &name));
     if let Err(error) = spawn("gpuckpt-watch", wait) {
         tracing::warn!("after an unlock from outside, run `gpuckpt resume`: {error}");
@@ -55,7 +55,7 @@ fn await_unlock(runtime: &Runtime, commander: &dyn Commander, cycle: u64, socket
         // This waits for the unlock. A thread that polled could be frozen in the middle of a
         // question to the very thread that the plugin has to talk to.
         let _ = runtime.driver.cuInit(0);
-        if Target::own_socket_name().is_ok_and(|now| now != socket_name) {
+        if gpuckpt_control::own_socket_name().is_ok_and(|now| now != socket_name) {
             knock(socket_name);
         }
         let now = runtime.lifecycle.status();

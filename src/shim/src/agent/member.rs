@@ -12,9 +12,9 @@ use crate::{
     runtime::Runtime,
     settings,
 };
-use gpuckpt_coordinator::locks::make_runtime_folder_above;
 use gpuckpt_cuda::{GpuPair, Uuid};
 use gpuckpt_engine::{Error, LifecycleStatus, Options, Session, Spare};
+use gpuckpt_host::locks::make_runtime_folder_above;
 use gpuckpt_protocol::{
     Barrier, Command, Failure, Needs, Reply, Request, Resume, Stage, State, Status, Step, Suspend,
 };
@@ -108,8 +108,8 @@ impl Member {
         let earlier_alarm = (session.stage() > Stage::Locked).then(alarm::get);
         let checks = settings::get().check_room;
         if let Request::Suspend(Suspend { wake, keep_context, .. }) = *request {
-            let unwished = terms.way.map_or(Alarm::None, |_| Alarm::InTheWay);
-            let alarm = if wake { Alarm::Any } else { unwished };
+            let without_wake = terms.way.map_or(Alarm::None, |_| Alarm::InTheWay);
+            let alarm = if wake { Alarm::Any } else { without_wake };
             if alarm != Alarm::None && checks && !keep_context {
                 wake::check_is_possible()?;
             }

@@ -115,7 +115,7 @@ pub fn inspection(runtime: &Runtime) -> Inspection {
     left.extend(gate::inside_if_open(|| runtime.memory.graph_memory()).unwrap_or_default());
     let mut groups = BTreeMap::new();
     for left in left {
-        let (device, reason) = (left.device.0, left.reason.name());
+        let (device, reason) = (left.device.0, <&str>::from(left.reason));
         let empty = || LeftToDriver { device, reason: reason.into(), count: 0, bytes: 0 };
         let group = groups.entry((device, reason)).or_insert_with(empty);
         group.count += 1;
@@ -133,7 +133,7 @@ fn allocation(runtime: &Runtime, tracked: &engine::Tracked) -> Allocation {
     let address = tracked.span.address;
     let upload = |part: Span| Upload { offset: part.address - address, size: part.len as u64 };
     Allocation {
-        kind: tracked.kind.name().into(),
+        kind: <&str>::from(tracked.kind).into(),
         address,
         size: tracked.size as u64,
         mapped_bytes: tracked.mapped as u64,

@@ -1,9 +1,9 @@
 //! Has the application's allocations wait while another process is resumed onto their GPU.
 
 use crate::{gate, settings};
-use gpuckpt_coordinator::locks::{self, Allocation, Restore, Waited};
 use gpuckpt_cuda::{Code, Uuid};
 use gpuckpt_engine::Restores;
+use gpuckpt_host::locks::{self, Allocation, Restore, Waited};
 use parking_lot::Mutex;
 use std::{any::Any, time::Instant};
 

@@ -1,7 +1,7 @@
 //! The room that this process holds for a command, on its GPUs and on the host.
 
 use crate::settings;
-use gpuckpt_coordinator::locks::{GpuLock, HostReservation, SQUATTER_LIMIT, Waited};
+use gpuckpt_host::locks::{GpuLock, HostReservation, SQUATTER_LIMIT, Waited};
 use gpuckpt_host::memory_limits;
 use gpuckpt_protocol::{ErrorKind, Failure, Reserved};
 use std::{

@@ -1,9 +1,10 @@
 //! Carries loans of memory between preloaded processes, over their control sockets.
 
 use crate::{agent::descriptors, gate, runtime::Runtime};
-use gpuckpt_control::{Absence, Answer, Client, ClientError, Target};
+use gpuckpt_control::{Absence, Answer, Client, ClientError};
 use gpuckpt_cuda::Code;
 use gpuckpt_engine::{Cause, Export, Neighbours, NewDescriptor, Shareable};
+use gpuckpt_host::Target;
 use gpuckpt_protocol::{Failure, Loan, Reply, Request, Shared, State};
 use parking_lot::Mutex;
 use std::{

@@ -18,9 +18,10 @@ use crate::{
         triggers,
     },
 };
-use gpuckpt_control::{CONTROL_THREAD, Server};
+use gpuckpt_control::Server;
 use gpuckpt_cuda::Driver;
 use gpuckpt_engine::{Lifecycle, Memory};
+use gpuckpt_host::CONTROL_THREAD;
 use gpuckpt_keeper::KeeperEndpoint;
 use gpuckpt_protocol::{Request, State};
 use gpuckpt_transfer::Keeper;

@@ -7,8 +7,9 @@ use crate::{
     runtime::Runtime,
     settings,
 };
-use gpuckpt_control::{Client, Target};
+use gpuckpt_control::Client;
 use gpuckpt_coordinator::check_nvidia_smi;
+use gpuckpt_host::Target;
 use gpuckpt_protocol::{ErrorKind, Failure, Request, State, Suspend};
 use std::{
     collections::BTreeSet,
@@ -28,10 +29,11 @@ const RETRY: Duration = Duration::from_millis(500);
 pub fn start(runtime: &'static Runtime, commander: &'static dyn Commander) {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| {
-        let mut sentry = Sentry { runtime, commander, idle_since: Instant::now(), complaint: None };
+        let mut watch =
+            IdleWatch { runtime, commander, idle_since: Instant::now(), complaint: None };
         if let Err(error) = spawn("gpuckpt-wake", move || {
             loop {
-                contained((), || sentry.act());
+                contained((), || watch.act());
             }
         }) {
             tracing::warn!("the process will neither go idle nor wake by itself: {error}");
@@ -57,7 +59,7 @@ fn comes_along(pid: u32) -> bool {
         })
 }
 
-struct Sentry {
+struct IdleWatch {
     runtime: &'static Runtime,
     commander: &'static dyn Commander,
     idle_since: Instant,
@@ -65,7 +67,7 @@ struct Sentry {
     complaint: Option<String>,
 }
 
-impl Sentry {
+impl IdleWatch {
     fn act(&mut self) {
         let (idle, lifecycle) = (settings::get().idle, &self.runtime.lifecycle);
         let is_suspended = || lifecycle.status().settled == State::Suspended;
@@ -75,7 +77,7 @@ impl Sentry {
             if gate::look_for_work() {
                 self.idle_since = Instant::now();
             } else if self.idle_since.elapsed() >= idle {
-                self.doze();
+                self.suspend_as_idle();
             }
         }
     }
@@ -104,7 +106,7 @@ impl Sentry {
         self.complaint = None;
     }
 
-    fn doze(&mut self) {
+    fn suspend_as_idle(&mut self) {
         let Runtime { memory, lifecycle, .. } = self.runtime;
         self.idle_since = Instant::now();
         if gate::inside_if_open(|| memory.contexts()).is_none_or(|contexts| contexts.is_empty()) {

@@ -102,7 +102,7 @@ pub fn settle(is_suspended: bool) {
         watch.alarm = Alarm::None;
         watch.resumers.clear();
     }
-    state::set_dozing(watch.alarm != Alarm::None);
+    state::answer_polls(watch.alarm != Alarm::None);
     CHANGED.notify_all();
 }
 

@@ -7,7 +7,7 @@ use crate::{
         ending, host_faults,
         per_thread::{self, Record},
         state::{
-            AJAR, CLOSED, DOZING, HOLDING_WAITS, LONG_WAY, REFUSING, STATE, WATCHING,
+            ADMITTING, ANSWERING_POLLS, CLOSED, HOLDING_WAITS, LONG_WAY, REFUSING, STATE, WATCHING,
             forbid_short_way, is_closed, wake_all,
         },
     },
@@ -40,8 +40,8 @@ pub struct Nature {
 pub enum Barred {
     /// The process is ending.
     Refused,
-    /// The process dozes, and the call only polls.
-    Dozing,
+    /// The process waits to be woken, and the call only polls.
+    Poll,
 }
 
 /// How many threads are parked, and since when there have been any.
@@ -109,10 +109,10 @@ fn park(record: &Record, nature: Nature) -> Result<(), Barred> {
     let mut waiter = None;
     loop {
         let state = STATE.load(SeqCst);
-        let is_last_in = || STATE.fetch_and(!AJAR, SeqCst) & AJAR != 0;
+        let is_last_in = || STATE.fetch_and(!ADMITTING, SeqCst) & ADMITTING != 0;
         let is_held = nature.waits && state & HOLDING_WAITS != 0;
         if state & CLOSED == 0
-            || (state & AJAR != 0 && !is_held && (!nature.launches || is_last_in()))
+            || (state & ADMITTING != 0 && !is_held && (!nature.launches || is_last_in()))
         {
             return Ok(());
         }
@@ -120,14 +120,14 @@ fn park(record: &Record, nature: Nature) -> Result<(), Barred> {
         if state & REFUSING != 0 {
             return Err(Barred::Refused);
         }
-        if state & DOZING != 0 && nature.polls {
-            return Err(Barred::Dozing);
+        if state & ANSWERING_POLLS != 0 && nature.polls {
+            return Err(Barred::Poll);
         }
         waiter.get_or_insert_with(|| {
             ending::check_before_parking();
             (Parked::new(), (!nature.polls).then(Waiter::new))
         });
-        let seen = if is_held { state } else { state & !AJAR };
+        let seen = if is_held { state } else { state & !ADMITTING };
         let _ = futex::wait(&STATE, futex::Flags::PRIVATE, seen, None);
         record.depth.store(1, SeqCst);
     }
@@ -154,13 +154,13 @@ impl Drop for Parked {
 }
 
 /// Lets calls through the closed gate `until` then, or up to a launch. Returns whether one came.
-fn leave_ajar(holding: u32, until: Instant) -> bool {
-    STATE.fetch_or(AJAR | holding, SeqCst);
+fn admit_calls(holding: u32, until: Instant) -> bool {
+    STATE.fetch_or(ADMITTING | holding, SeqCst);
     wake_all();
-    while STATE.load(SeqCst) & AJAR != 0 && Instant::now() < until {
+    while STATE.load(SeqCst) & ADMITTING != 0 && Instant::now() < until {
         thread::sleep(Duration::from_micros(50));
     }
-    STATE.fetch_and(!(AJAR | HOLDING_WAITS), SeqCst) & AJAR == 0
+    STATE.fetch_and(!(ADMITTING | HOLDING_WAITS), SeqCst) & ADMITTING == 0
 }
 
 #[cold]
@@ -213,12 +213,12 @@ impl gpuckpt_engine::Gate for Gate {
     }
 
     fn admit_one_launch(&self, until: Instant) {
-        leave_ajar(0, until);
+        admit_calls(0, until);
     }
 
     fn nudge(&self, parked_for: Duration, with_waits: bool, until: Instant) -> Option<bool> {
         let is_parked = PARKED.lock().1.is_some_and(|since| since.elapsed() >= parked_for);
-        is_parked.then(|| leave_ajar(if with_waits { 0 } else { HOLDING_WAITS }, until))
+        is_parked.then(|| admit_calls(if with_waits { 0 } else { HOLDING_WAITS }, until))
     }
 
     fn hold_faults_in(&self, ranges: Vec<Span>) {

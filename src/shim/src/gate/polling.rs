@@ -1,4 +1,4 @@
-//! Answers the calls that only poll while the process dozes, so that they neither wake it nor wait.
+//! Answers the calls that only poll while the process waits to be woken, so that they neither wake it nor wait.
 
 use crate::{
     base::{contained, ptr::Ptr},

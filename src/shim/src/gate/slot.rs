@@ -16,7 +16,7 @@ pub struct Slot {
     pub short_way: AtomicUsize,
     pub launches: AtomicBool,
     pub waits: AtomicBool,
-    /// What answers while the process dozes, or 0 if the call needs the GPU.
+    /// What answers while the process waits to be woken, or 0 if the call needs the GPU.
     pub stand_in: AtomicUsize,
     pub per_thread_stream: AtomicBool,
 }

@@ -14,14 +14,14 @@ pub(super) const CLOSED: u32 = 1;
 /// Keeps calls off the trampoline's short way.
 pub(super) const LONG_WAY: u32 = 2;
 /// Lets calls through the closed gate. The first that launches work clears it.
-pub(super) const AJAR: u32 = 4;
+pub(super) const ADMITTING: u32 = 4;
 /// Turns calls away from the closed gate.
 pub(super) const REFUSING: u32 = 8;
 /// The first call that launches work clears it.
 pub(super) const WATCHING: u32 = 16;
 /// Lets calls that only poll go round the closed gate.
-pub(super) const DOZING: u32 = 32;
-/// Keeps the calls that make a stream wait for a value parked, although the gate is ajar.
+pub(super) const ANSWERING_POLLS: u32 = 32;
+/// Keeps the calls that make a stream wait for a value parked, although others are admitted.
 pub(super) const HOLDING_WAITS: u32 = 64;
 
 pub static STATE: AtomicU32 = AtomicU32::new(LONG_WAY);
@@ -65,8 +65,8 @@ pub fn refuse() {
 }
 
 /// Has the calls that only poll go round the gate, or wait at it again, until it opens.
-pub fn set_dozing(is_dozing: bool) {
-    let change = |state| if is_dozing { state | DOZING } else { state & !DOZING };
+pub fn answer_polls(is_on: bool) {
+    let change = |state| if is_on { state | ANSWERING_POLLS } else { state & !ANSWERING_POLLS };
     let _ =
         STATE.fetch_update(SeqCst, SeqCst, |state| (state & CLOSED != 0).then(|| change(state)));
     wake_all();

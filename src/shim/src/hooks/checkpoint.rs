@@ -6,8 +6,9 @@ use crate::{
     base::say,
     runtime,
 };
-use gpuckpt_control::{Client, ClientError, Target};
+use gpuckpt_control::{Client, ClientError};
 use gpuckpt_cuda::{CheckpointArgs, Code, CuResult, GpuPair, ProcessState, RestoreArgs};
+use gpuckpt_host::Target;
 use gpuckpt_protocol::{Request, Status};
 use std::time::Duration;
 

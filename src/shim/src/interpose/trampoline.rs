@@ -205,7 +205,7 @@ extern "C" fn before_call(slot: &'static Slot) -> Route {
     };
     let entered = match slot.gated.load(Relaxed).then(|| gate::enter(nature)).transpose() {
         Ok(entered) => entered,
-        Err(Barred::Dozing) => return Route { target: stand_in, entered: None },
+        Err(Barred::Poll) => return Route { target: stand_in, entered: None },
         Err(Barred::Refused) => {
             return Route { target: deinitialized as *const () as usize, entered: None };
         }

@@ -3,12 +3,12 @@
 use super::{Finding, Level};
 use crate::{keeper, nvml};
 use gpuckpt_control::NO_DRIVER;
-use gpuckpt_coordinator::{
-    ask_nvidia_smi,
+use gpuckpt_coordinator::ask_nvidia_smi;
+use gpuckpt_cuda::{CallError, Device, DeviceAttribute, Direct, Driver, Pins, Scratch, Span};
+use gpuckpt_host::{
+    cores, has_cores_on,
     locks::{GpuLock, Waited},
 };
-use gpuckpt_cuda::{CallError, Device, DeviceAttribute, Direct, Driver, Pins, Scratch, Span};
-use gpuckpt_host::{cores, has_cores_on};
 use gpuckpt_image::HostBuffer;
 use gpuckpt_protocol::units::Bytes;
 use gpuckpt_transfer::{RING_CORES, node_of};

@@ -98,7 +98,7 @@ fn memory(rooms: &[HostRoom], gpu_bytes: u64) -> Vec<Finding> {
 }
 
 fn runtime_folder(folder: &Path) -> Result<String, String> {
-    let _ = gpuckpt_coordinator::locks::make_runtime_folder(folder);
+    let _ = gpuckpt_host::locks::make_runtime_folder(folder);
     tempfile::tempfile_in(folder).map(|_| folder.display().to_string()).map_err(|error| {
         format!("cannot write to {folder:?}: {error}; set GPUCKPT_RUNTIME_DIR to a folder that all can write to")
     })

@@ -1,6 +1,6 @@
 //! Sharing through loans: the owner's answers, and handles that travel as descriptors.
 
-use super::{
+use crate::memory::{
     Export, Memory, Reason, Shareable,
     allocations::Allocation,
     handle_table::{Entry, virtual_handle},
@@ -96,7 +96,10 @@ impl Memory {
     }
 
     /// Keeps the memory of an allocation that is being freed for those that have borrowed it.
-    pub(super) fn keep_for_borrowers(&self, allocation: &Allocation) -> Result<(), CallError> {
+    pub(in crate::memory) fn keep_for_borrowers(
+        &self,
+        allocation: &Allocation,
+    ) -> Result<(), CallError> {
         if self.loans.is_lent(allocation.id) {
             let real = self.driver.retain(allocation.span.address)?;
             let entry = Entry::of(real, allocation.prop, allocation.span.len).orphaned();

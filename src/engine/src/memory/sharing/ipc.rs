@@ -3,8 +3,9 @@
 //! A handle names the owner and the allocation. Whoever opens it asks the owner for a descriptor of
 //! the physical memory, so a handle stays good across the owner's cycles.
 
-use super::{
-    LeftToDriver, Memory, Reason, Shareable, allocations::Allocation, sharing::Sharing, slab::Piece,
+use crate::memory::{
+    LeftToDriver, Memory, Reason, Shareable, allocations::Allocation, sharing::holders::Sharing,
+    slab::Piece,
 };
 
 use gpuckpt_cuda::{Address, AllocationProp, Code, Context, CuResult, Span, with_reservation};

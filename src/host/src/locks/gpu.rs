@@ -15,7 +15,7 @@ use super::{
     runtime_folder::{make_runtime_folder, open_lock},
     wait,
 };
-use gpuckpt_control::Target;
+use crate::Target;
 use parking_lot::Mutex;
 use std::{
     collections::{BTreeMap, btree_map::Entry},

@@ -1,6 +1,6 @@
 //! Who holds a lock, and how long they are waited for.
 
-use gpuckpt_control::Target;
+use crate::Target;
 use gpuckpt_protocol::units::plain;
 use rustix::process::geteuid;
 use std::{

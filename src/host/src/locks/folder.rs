@@ -1,4 +1,4 @@
-//! A `flock` on a folder, for the commands that take turns with the files in it.
+//! A `flock` on a folder, for the commands that must not use the files in it at the same time.
 
 use super::{Holder, Waited, wait};
 use gpuckpt_protocol::{ErrorKind, Failure};

@@ -72,7 +72,7 @@ pub trait Neighbours: Sync {
 
 /// In the borrower: a loan, which ends when this is dropped. That waits for the owner, so no table
 /// may be locked then.
-pub(super) struct Borrowed {
+pub(in crate::memory) struct Borrowed {
     pub what: Shareable,
     neighbours: &'static dyn Neighbours,
 }
@@ -145,31 +145,31 @@ impl Loans {
         self.table.lock().away = false;
     }
 
-    pub(super) fn borrow(&self, what: Shareable) -> Result<(Export, Borrowed), Code> {
+    pub(in crate::memory) fn borrow(&self, what: Shareable) -> Result<(Export, Borrowed), Code> {
         let neighbours = self.neighbours;
         neighbours.borrow(what).map(|export| (export, Borrowed { what, neighbours }))
     }
 
-    pub(super) fn has_borrowers(&self) -> bool {
+    pub(in crate::memory) fn has_borrowers(&self) -> bool {
         !self.table.lock().lent.is_empty()
     }
 
-    pub(super) fn is_lent(&self, id: u64) -> bool {
+    pub(in crate::memory) fn is_lent(&self, id: u64) -> bool {
         self.find_borrower(id, |_, _| true).is_some()
     }
 
     /// A borrower of `id` that is not in the party, and so keeps the memory on the GPU.
-    pub(super) fn outsider(&self, id: u64) -> Option<u32> {
+    pub(in crate::memory) fn outsider(&self, id: u64) -> Option<u32> {
         self.find_borrower(id, |table, pid| !table.party.contains(&pid))
     }
 
-    pub(super) fn add(&self, id: u64, borrower: u32) {
+    pub(in crate::memory) fn add(&self, id: u64, borrower: u32) {
         let mut table = self.table.lock();
         table.lent.entry(id).or_default().push(borrower);
         table.detached.remove(&borrower);
     }
 
-    pub(super) fn remove(&self, id: u64, borrower: u32) {
+    pub(in crate::memory) fn remove(&self, id: u64, borrower: u32) {
         let mut table = self.table.lock();
         table.disturbed = true;
         let borrowers = table.lent.entry(id).or_default();
@@ -182,7 +182,7 @@ impl Loans {
     }
 
     /// Ends the loans of the processes that have ended.
-    pub(super) fn forget_the_dead(&self) {
+    pub(in crate::memory) fn forget_the_dead(&self) {
         let Table { lent, detached, .. } = &mut *self.table.lock();
         let mut alive: BTreeSet<_> = lent.values().flatten().copied().collect();
         alive.retain(|&pid| self.neighbours.is_alive(pid));
@@ -193,12 +193,12 @@ impl Loans {
         });
     }
 
-    pub(super) fn detach(&self, borrower: u32) {
+    pub(in crate::memory) fn detach(&self, borrower: u32) {
         self.table.lock().detached.insert(borrower);
     }
 
     /// Lets a borrower have the memory of its loan again, if that is on the GPU.
-    pub(super) fn attach(&self, id: u64, borrower: u32) -> Result<(), Code> {
+    pub(in crate::memory) fn attach(&self, id: u64, borrower: u32) -> Result<(), Code> {
         let mut table = self.table.lock();
         if !table.lent.get(&id).is_some_and(|borrowers| borrowers.contains(&borrower)) {
             return Err(Code::INVALID_HANDLE);

@@ -1,6 +1,6 @@
 //! The folder of the lock files and of the keepers' sockets. It is for every user, as the GPUs are.
 
-use gpuckpt_host::OpenFolder;
+use crate::OpenFolder;
 use rustix::{
     fs::{AtFlags, Gid, Mode, OFlags, Uid, chownat, fchmod, fstat, open, openat},
     io::Errno,

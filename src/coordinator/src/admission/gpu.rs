@@ -1,24 +1,18 @@
 //! The check for room on the GPUs, for all members together.
 
+use super::refusals::{OVERRIDE, failed, no_room};
 use crate::{
     Survey, device_map,
     group::{Group, Takes},
 };
 use gpuckpt_protocol::{ErrorKind, Failure, GpuNeed, Needs, Step, units::Bytes};
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
-pub(crate) const OVERRIDE: &str = "--force or GPUCKPT_CHECK_ROOM=0 skips this check";
-
-/// The longest timeout of any member.
-pub(crate) fn timeout(needs: &[Needs]) -> Duration {
-    Duration::from_millis(needs.iter().map(|needs| needs.timeout_ms).max().unwrap_or(0))
-}
-
-/// Takes the turn on each GPU that the members come back to. With `looks_first` it does so only if they
-/// seem to fit, since other processes' allocations wait during each check that has the turn.
+/// Locks each GPU that the members come back to. With `looks_first` it does so only if they
+/// seem to fit, since other processes' allocations wait during each check under the lock.
 ///
 /// Returns the device map that the driver wants for the one that the user gave.
-pub(crate) fn claim_gpus(
+pub(super) fn claim(
     group: &mut Group<impl Takes>,
     requested_map: &[[String; 2]],
     survey: Survey,
@@ -48,8 +42,8 @@ pub(crate) struct Fit {
 }
 
 impl Fit {
-    /// The members must have the turn: what was free before it came does not count.
-    pub fn measure(
+    /// The members must hold the locks: what was free before that does not count.
+    pub(super) fn measure(
         group: &mut Group<impl Takes>,
         device_map: Vec<[String; 2]>,
         survey: Survey,
@@ -147,14 +141,6 @@ fn totals(needs: &BTreeMap<u32, Needs>, map: &[[String; 2]]) -> Vec<GpuNeed> {
         total.keeper_free = total.keeper_free.into_iter().chain(seen).min();
     }
     totals.into_values().collect()
-}
-
-pub(crate) fn no_room(why: String) -> Failure {
-    failed(why, ErrorKind::NoRoom)
-}
-
-fn failed(why: String, kind: ErrorKind) -> Failure {
-    Failure::with_kind(format!("check failed: {why}"), kind)
 }
 
 #[cfg(test)]

@@ -1,9 +1,7 @@
 //! The check for host memory, and its reservation, for all members together.
 
-use crate::{
-    group::{Group, Takes},
-    room::{OVERRIDE, no_room, timeout},
-};
+use super::refusals::{OVERRIDE, no_room, timeout};
+use crate::group::{Group, Takes};
 use gpuckpt_protocol::{ErrorKind, Failure, HostRoom, Needs, Reserved, Step, units::Bytes};
 use std::{
     collections::BTreeMap,
@@ -13,7 +11,7 @@ use std::{
 };
 
 /// Asks the members while their applications still run. Fails only if no image, however small, would fit.
-pub(crate) fn check_early(group: &mut Group<impl Takes>) -> Result<Vec<Needs>, Failure> {
+pub(super) fn check_early(group: &mut Group<impl Takes>) -> Result<Vec<Needs>, Failure> {
     let needs = ask(group, 0, false)?;
     let least = |needs: &Needs| needs.host_bytes.saturating_sub(needs.unsurveyed_bytes);
     match shortfall(&needs, least, &[]).and(shortfall(&needs, |it| it.host_bytes, &[])) {
@@ -26,7 +24,7 @@ pub(crate) fn check_early(group: &mut Group<impl Takes>) -> Result<Vec<Needs>, F
 ///
 /// Another command's reservation counts in full, although it may be half filled already. So a command
 /// that fits only without the others waits for them to end, and looks again.
-pub(crate) fn reserve(
+pub(super) fn reserve(
     group: &mut Group<impl Takes>,
     early: &[Needs],
 ) -> Result<Vec<Needs>, Failure> {

@@ -1,42 +1,15 @@
-//! Finds a process's socket through `/proc`, and explains why there is none.
+//! What `/proc` shows of a process, and of gpuckpt in it.
 
 use rustix::process::geteuid;
 use std::{collections::BTreeSet, fs, io, os::unix::fs::MetadataExt, path::PathBuf};
 
 const SHIM: &str = "libgpuckpt";
-/// The name of the thread that answers on the socket.
+/// The name of the thread that answers on the control socket.
 pub const CONTROL_THREAD: &str = "gpuckpt-control";
-
-/// What to tell a user whose machine has no driver.
-pub const NO_DRIVER: &str = "the NVIDIA driver (libcuda.so.1) was not found; \
-    install it, or give the container a GPU (`docker run --gpus all`)";
 
 /// A process, by its pid as the caller sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Target(pub u32);
-
-/// Why a process cannot be reached, and what to do about it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Absence {
-    /// The pid is wrong, or the process has ended.
-    #[error("there is no such process; `gpuckpt list` shows the ones that can be suspended")]
-    NoProcess,
-    /// The caller is neither its user nor root.
-    #[error("it belongs to another user; run the command as that user or as root")]
-    OtherUser,
-    /// The library is not loaded.
-    #[error("it was started without libgpuckpt.so; restart it with `gpuckpt run -- COMMAND`")]
-    NotPreloaded,
-    /// The library is loaded and turned off.
-    #[error("it runs with GPUCKPT_DISABLE; restart it without that variable")]
-    Disabled,
-    /// Its socket is out of reach.
-    #[error("it is in another network namespace; run the command there (`nsenter -t PID -n`)")]
-    OtherNamespace,
-    /// It has not called `cuInit`, or is a forked copy of a process that has.
-    #[error("it has not started CUDA; try again once it uses the GPU, or see `gpuckpt list`")]
-    NoCuda,
-}
 
 impl Target {
     /// One of its files in `/proc`.
@@ -110,16 +83,6 @@ impl Target {
         found
     }
 
-    /// The abstract name that the process listens on.
-    pub fn socket_name(self) -> io::Result<String> {
-        self.own_name().map(|(namespace, pid)| socket_name(namespace, pid))
-    }
-
-    /// The same for the calling process.
-    pub fn own_socket_name() -> io::Result<String> {
-        Ok(socket_name(fs::metadata("/proc/self/ns/pid")?.ino(), std::process::id()))
-    }
-
     /// Whether a debugger or CRIU holds the thread that answers on its socket, or it is stopped.
     pub fn is_frozen(self) -> bool {
         self.threads().into_iter().any(|thread| {
@@ -178,7 +141,7 @@ impl Target {
     }
 
     /// Whether it is in the caller's network namespace.
-    pub(crate) fn shares_network(self) -> bool {
+    pub fn shares_network(self) -> bool {
         let network = |path: PathBuf| fs::metadata(path).map(|file| file.ino()).ok();
         network(self.path("ns/net")) == network("/proc/self/ns/net".into())
     }
@@ -186,23 +149,6 @@ impl Target {
     /// Whether gpuckpt serves its CUDA calls, whether or not the caller can reach it.
     pub fn is_served(self) -> bool {
         self.has_thread(&[CONTROL_THREAD, "gpuckpt-signals"])
-    }
-
-    /// Why nothing listens.
-    pub(crate) fn absence(self) -> Absence {
-        match self.is_preloaded() {
-            _ if !self.is_alive() => Absence::NoProcess,
-            Err(_) if ![Some(0), self.user()].contains(&Some(geteuid().as_raw())) => {
-                Absence::OtherUser
-            }
-            Err(_) if self.is_served() => Absence::OtherNamespace,
-            Err(_) if self.has_context() => Absence::NotPreloaded,
-            Err(_) => Absence::NoCuda,
-            Ok(false) => Absence::NotPreloaded,
-            Ok(true) if self.is_disabled() => Absence::Disabled,
-            Ok(true) if !self.shares_network() => Absence::OtherNamespace,
-            Ok(true) => Absence::NoCuda,
-        }
     }
 
     /// Whether it was started with `GPUCKPT_DISABLE`.
@@ -213,11 +159,6 @@ impl Target {
             .filter_map(|variable| variable.strip_prefix("GPUCKPT_DISABLE="))
             .any(|value| gpuckpt_protocol::units::switch(value) == Ok(true))
     }
-}
-
-/// Containers that share a network namespace may use the same pids, so the name holds both.
-fn socket_name(pid_namespace: u64, pid: u32) -> String {
-    format!("gpuckpt/{pid_namespace}/{pid}")
 }
 
 /// The processes that have the library loaded and that the caller may control, in pid order.

@@ -1,10 +1,10 @@
 //! How one allocation is shared with other processes.
 
-use super::{Reason, Shareable, loans::Borrowed};
+use crate::memory::{Reason, Shareable, sharing::loans::Borrowed};
 
 /// What else holds one of our allocations, beside those that have borrowed it.
 #[derive(Default)]
-pub(super) struct Sharing {
+pub(in crate::memory) struct Sharing {
     /// Set once something holds the physical memory that will not tell when it lets go.
     pub pinned: Option<Reason>,
     /// Whether the application has taken its IPC handle.

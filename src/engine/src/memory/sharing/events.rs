@@ -1,9 +1,9 @@
 //! The events that the process shares with others.
 
-use super::Memory;
+use crate::memory::Memory;
 use gpuckpt_cuda::{Context, Event};
 
-pub(super) struct SharedEvent {
+pub(in crate::memory) struct SharedEvent {
     pub context: Context,
     is_imported: bool,
 }
