@@ -3,7 +3,6 @@
 use crate::{Host, Text, code, world::world};
 use gpuckpt_cuda::{Code, CuResult};
 use parking_lot::{Condvar, Mutex};
-use rustix::process::{Signal, getpid, kill_process};
 use std::{collections::BTreeMap, ffi::OsString, fs::File, io::Write, sync::LazyLock};
 
 #[derive(Default)]
@@ -43,11 +42,13 @@ fn spring_trap(name: &str) -> CuResult {
     }
     let _ = std::fs::remove_file(path);
     let signal = match action {
-        "kill" => Signal::KILL,
-        "stop" => Signal::STOP,
+        "kill" => libc::SIGKILL,
+        "stop" => libc::SIGSTOP,
         _ => return Err(Code::UNKNOWN),
     };
-    kill_process(getpid(), signal).or(Err(Code::UNKNOWN))
+    // A signal to the process would let this thread run on until another had taken it.
+    // SAFETY: the call has no preconditions.
+    if unsafe { libc::raise(signal) } == 0 { Ok(()) } else { Err(Code::UNKNOWN) }
 }
 
 pub fn intercept(name: &str) -> CuResult {
