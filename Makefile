@@ -12,6 +12,8 @@ RELEASE := $(TARGET)/$(if $(FOR_GLIBC),$(TRIPLE)/)release
 RELEASED := 562e4de
 # The quick end-to-end tests that touch the most.
 SMOKE := command cycle layers manual memory room sharing swap
+# Each worker needs up to 2 GiB.
+SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: build demo install wheel check test lint kernels
 
@@ -35,11 +37,12 @@ wheel: $(VENV)/pytest
 
 check: lint build
 	cargo test --locked
-	$(VENV)/pytest $(SMOKE:%=tests/e2e/test_%.py)
+	$(VENV)/pytest $(SIDE_BY_SIDE) $(SMOKE:%=tests/e2e/test_%.py)
 
 test: lint build wheel target/released/debug/gpuckpt
 	cargo test --locked
-	$(VENV)/pytest
+	$(VENV)/pytest $(SIDE_BY_SIDE) -m "not serial"
+	$(VENV)/pytest -m serial
 
 lint: $(VENV)/pytest
 	cargo fmt --check

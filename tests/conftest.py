@@ -46,6 +46,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("root") and os.geteuid():
             item.add_marker(pytest.mark.skip(reason="this needs root"))
+        if "servers" in item.fixturenames:
+            item.add_marker(pytest.mark.serial)
         # The programs then need not import pytest.
         cloudpickle.register_pickle_by_value(sys.modules[item.module.__name__])
 

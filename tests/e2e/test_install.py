@@ -82,10 +82,16 @@ def test_pip_installs_the_wheel_into_a_plain_folder(wheel, tmp_path):
     check_command(tmp_path)
 
 
+@pytest.mark.serial
 def test_pip_installs_from_a_git_url(tmp_path):
-    # The crates that come from the registry are then compiled only once.
-    cache = str(ROOT / "target/from-git")
-    check_pip_install(tmp_path / "environment", f"git+{ROOT.as_uri()}", CARGO_TARGET_DIR=cache)
+    # The other ways test optimised builds. This one is about what the commit holds.
+    check_pip_install(
+        tmp_path / "environment",
+        f"git+{ROOT.as_uri()}",
+        CARGO_TARGET_DIR=str(ROOT / "target/from-git"),
+        CARGO_PROFILE_RELEASE_OPT_LEVEL="0",
+        CARGO_PROFILE_RELEASE_LTO="off",
+    )
 
 
 def test_make_installs_without_python(tmp_path):
