@@ -18,3 +18,13 @@ def test_random_memory_calls_give_the_same_codes_attributes_and_bytes(start, see
     ]
     assert not differences, "\n".join(f"{ours}\n{theirs}" for ours, theirs in differences[:20])
     assert status(preloaded)["cycles"] > 0
+
+
+def test_the_calls_of_a_first_program_work(either):
+    def first_program(cu):
+        address = cu.get("cuMemAlloc_v2", 12)
+        cu.cuMemsetD8_v2(address, 7, 4)
+        cu.cuMemsetD32_v2(address + 4, 0x04030201, 2)
+        return cu.get("cuDeviceGet", 0), cu.read(address, 12)
+
+    assert either(first_program) == (0, bytes([7] * 4 + [1, 2, 3, 4] * 2))

@@ -70,6 +70,10 @@ api! {
         name.write_text(len, if is_mode("mig") { "Simulated GPU MIG 1g.4gb" } else { "Simulated GPU" })
     }
 
+    fn cuDeviceGet(device: Out<Device>, ordinal: Device) {
+        check_device(ordinal).and_then(|()| put(device, ordinal))
+    }
+
     fn cuDeviceGetCount(count: Out<i32>) {
         put(count, DEVICES)
     }

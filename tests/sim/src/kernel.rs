@@ -121,6 +121,14 @@ api! {
         Ok(())
     }
 
+    fn cuMemsetD8_v2(address: Address, byte: u8, len: usize) {
+        memset(Span { address, len }, [byte], Stream::LEGACY)
+    }
+
+    fn cuMemsetD32_v2(address: Address, word: u32, count: usize) {
+        memset(Span { address, len: 4 * count }, word.to_le_bytes(), Stream::LEGACY)
+    }
+
     fn cuMemsetD8Async(address: Address, byte: u8, len: usize, stream: Stream) {
         memset(Span { address, len }, [byte], stream)
     }

@@ -5,7 +5,7 @@ use crate::{Coding, Finding};
 
 /// The pieces of 16 bytes from which the format and the base are chosen.
 const SAMPLES: usize = 512;
-/// Moves each piece along its event, so that they do not all come from one column of a matrix.
+/// Moves each piece along its stretch, so that they do not all come from one column of a matrix.
 const SKEW: usize = 157;
 
 /// What the GPU's survey finds in `tile`.
@@ -23,8 +23,9 @@ pub fn survey(tile: &[u8], key: &[u8]) -> Finding {
 
 /// The format and the base that code the sample in the fewest bits; of equals, the first.
 fn choose(tile: &[u8]) -> (u8, u8) {
-    let (pieces, event) = (tile.as_chunks::<16>().0, tile.len() / 16 / SAMPLES);
-    let sample = Vec::from_iter((0..SAMPLES).flat_map(|n| pieces[n * event + n * SKEW % event]));
+    let (pieces, stretch) = (tile.as_chunks::<16>().0, tile.len() / 16 / SAMPLES);
+    let sample =
+        Vec::from_iter((0..SAMPLES).flat_map(|n| pieces[n * stretch + n * SKEW % stretch]));
     let mut best = (u32::MAX, 0, 0);
     for (id, format) in (0..).zip(FORMATS) {
         let mut counts = vec![0; 1 << format.exponent_bits];
