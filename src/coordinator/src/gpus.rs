@@ -44,9 +44,9 @@ impl fmt::Display for Gpu {
 }
 
 /// Describes the GPUs with these UUIDs, or without any all GPUs. An error says why it cannot.
-pub type Survey = fn(&[String]) -> Result<Vec<Gpu>, String>;
+pub type ListGpus = fn(&[String]) -> Result<Vec<Gpu>, String>;
 
-/// A [`Survey`] for a suspended process, in which starting NVML waits for the resume.
+/// A [`ListGpus`] for a suspended process, in which starting NVML waits for the resume.
 pub fn ask_nvidia_smi(uuids: &[String]) -> Result<Vec<Gpu>, String> {
     let (found, remembered) = (NvidiaSmi::find(), REMEMBERED.lock().clone());
     let remembered = remembered

@@ -15,7 +15,7 @@ mod procedure;
 mod swap;
 mod tree;
 
-pub use gpus::{Gpu, Survey, ask_nvidia_smi, check_nvidia_smi, remember_nvidia_smi};
+pub use gpus::{Gpu, ListGpus, ask_nvidia_smi, check_nvidia_smi, remember_nvidia_smi};
 pub use group::{Local, Steps};
 pub use procedure::{carry_out, with_room};
 pub use swap::{Side, Swapped, swap};

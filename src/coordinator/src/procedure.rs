@@ -1,7 +1,7 @@
 //! The way down and the way up. Each undoes the other.
 
 use crate::{
-    Local, Survey,
+    ListGpus, Local,
     admission::{Admission, Fit, timeout},
     drain::drain,
     group::{Group, Takes},
@@ -20,9 +20,9 @@ pub fn carry_out(
     request: &Request,
     pids: &[u32],
     local: Option<Local>,
-    survey: Survey,
+    list_gpus: ListGpus,
 ) -> Result<Vec<Status>, Failure> {
-    let mut procedure = Procedure::new(survey);
+    let mut procedure = Procedure::new(list_gpus);
     let joined = pids.iter().try_for_each(|&pid| procedure.group.join(request, pid, pids, local));
     let result = joined.and_then(|()| procedure.run(request));
     procedure.group.leave(result)
@@ -51,10 +51,10 @@ pub(crate) struct Procedure<L> {
 }
 
 impl<L: Takes> Procedure<L> {
-    pub fn new(survey: Survey) -> Self {
+    pub fn new(list_gpus: ListGpus) -> Self {
         Self {
             group: Group::new(),
-            admission: Admission { survey },
+            admission: Admission { list_gpus },
             has_moved: false,
             is_retry: false,
         }

@@ -9,7 +9,7 @@
 //! checkpoint slows another process's restore, so the leaver's contexts go last, unless the arriving group
 //! needs their room. After a failure both groups go back.
 
-use crate::{Survey, admission::Fit, carry_out, procedure::Procedure};
+use crate::{ListGpus, admission::Fit, carry_out, procedure::Procedure};
 use gpuckpt_control::Client;
 use gpuckpt_protocol::{Barrier, Failure, Reply, Request, State, Status, Step, Suspend};
 use std::{thread, time::Instant};
@@ -34,8 +34,8 @@ pub struct Swapped {
 }
 
 /// Suspends one group and resumes the other.
-pub fn swap(out: &Side, back: &Side, survey: Survey) -> Result<Swapped, Failure> {
-    let (mut leaving, mut arriving) = (Others::new(survey), Others::new(survey));
+pub fn swap(out: &Side, back: &Side, list_gpus: ListGpus) -> Result<Swapped, Failure> {
+    let (mut leaving, mut arriving) = (Others::new(list_gpus), Others::new(list_gpus));
     let mut all = [out.pids, back.pids].concat();
     all.sort();
     let join = |&pid: &u32| {
@@ -53,7 +53,7 @@ pub fn swap(out: &Side, back: &Side, survey: Survey) -> Result<Swapped, Failure>
     }
     let arrived = arriving.group.leave(exchanged);
     let result = match &arrived {
-        Ok(_) => leaving.leave_the_gpu().map_err(|it| send_away_again(it, &before, survey)),
+        Ok(_) => leaving.leave_the_gpu().map_err(|it| send_away_again(it, &before, list_gpus)),
         Err(failure) => Err(failure.clone()),
     };
     if result.is_err() {
@@ -97,13 +97,13 @@ fn begin<T>(
 }
 
 /// Suspends the processes that have arrived as they were `before`, and says how that went.
-fn send_away_again(failure: Failure, before: &[Status], survey: Survey) -> Failure {
+fn send_away_again(failure: Failure, before: &[Status], list_gpus: ListGpus) -> Failure {
     let away = Vec::from_iter(before.iter().filter(|status| status.state == State::Suspended));
     let Some(first) = away.first() else { return failure };
     let suspend =
         Suspend { keep_context: first.context_kept, wake: first.wakes, ..Suspend::default() };
     let pids = Vec::from_iter(away.iter().map(|status| status.pid));
-    let outcome = match carry_out(&Request::Suspend(suspend), &pids, None, survey) {
+    let outcome = match carry_out(&Request::Suspend(suspend), &pids, None, list_gpus) {
         Ok(_) => "What had arrived is suspended again".into(),
         Err(again) => format!("What has arrived cannot be suspended again: {again}"),
     };

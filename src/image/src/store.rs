@@ -1,6 +1,7 @@
 //! The place of one device's image: anonymous memory, a memfd or a file.
 //!
-//! The copies write to a [`Sink`] and read from a [`Source`], and need not know which it is.
+//! The copies write to a [`Sink`] and read from a [`Source`], whichever it is. Only what needs host memory
+//! asks for that: the direct upload, the skipping of unchanged tiles, and the keeper.
 
 use crate::{
     HostImage, ImageId, Index, Reader, SharedBuffer, Stager, StoreError, Writer, copy_uncached,
@@ -15,7 +16,7 @@ use std::{ops::Range, path::Path, sync::Arc};
 pub struct ImageStore {
     device: Device,
     node: Option<usize>,
-    /// Each pinned span has a reference too. It is empty once a file holds the image.
+    /// Each pinned span has a reference too. It is stale once a file holds the image.
     memory: Arc<HostImage>,
     /// That of an image in host memory.
     id: ImageId,

@@ -48,8 +48,12 @@ impl KeeperEndpoint {
     }
 
     /// Has it start the upload of a staged image, if that leaves `leave_bytes` free on the GPU.
-    pub fn prepare(&self, order: UploadRequest, leave_bytes: u64) -> Result<Prepared, String> {
-        let line = self.ask(&Request::Prepare { order, leave_bytes }, &[])?;
+    pub fn prepare(
+        &self,
+        upload_request: UploadRequest,
+        leave_bytes: u64,
+    ) -> Result<Prepared, String> {
+        let line = self.ask(&Request::Prepare { order: upload_request, leave_bytes }, &[])?;
         answer(&line).map(|_| Prepared { _line: line })
     }
 
@@ -71,18 +75,23 @@ impl KeeperEndpoint {
 impl Keeper for KeeperEndpoint {
     fn hold(
         &self,
-        order: &UploadRequest,
+        upload_request: &UploadRequest,
         image: &SharedBuffer,
         index: &Index,
     ) -> Result<(), String> {
         let (gpu, generation, index) =
-            (order.gpu.clone(), image.generation(), Cow::Borrowed(index));
-        let request = Request::Hold(Hold { image: order.image, gpu, generation, index });
+            (upload_request.gpu.clone(), image.generation(), Cow::Borrowed(index));
+        let request = Request::Hold(Hold { image: upload_request.image, gpu, generation, index });
         answer(&self.ask(&request, &[image.as_fd()])?).map(drop)
     }
 
-    fn book(&self, order: &UploadRequest, file: &Path, restore_bytes: u64) -> Result<(), String> {
-        Booking { place: self.clone(), order: order.clone(), restore_bytes }.write(file)
+    fn book(
+        &self,
+        upload_request: &UploadRequest,
+        file: &Path,
+        restore_bytes: u64,
+    ) -> Result<(), String> {
+        Booking { place: self.clone(), order: upload_request.clone(), restore_bytes }.write(file)
     }
 
     fn free_bytes(&self, gpu: &str) -> Result<Option<u64>, String> {
@@ -90,12 +99,12 @@ impl Keeper for KeeperEndpoint {
         if let Reply::Free(bytes) = reply { Ok(bytes) } else { Err(WRONG_REPLY.into()) }
     }
 
-    fn claim(&self, order: &UploadRequest) -> Result<Box<dyn Delivery>, String> {
-        self.start(&Request::Claim(order.clone()))
+    fn claim(&self, upload_request: &UploadRequest) -> Result<Box<dyn Delivery>, String> {
+        self.start(&Request::Claim(upload_request.clone()))
     }
 
-    fn request(&self, order: &UploadRequest) -> Result<Box<dyn Delivery>, String> {
-        self.start(&Request::Order(order.clone()))
+    fn request(&self, upload_request: &UploadRequest) -> Result<Box<dyn Delivery>, String> {
+        self.start(&Request::Order(upload_request.clone()))
     }
 }
 

@@ -19,7 +19,7 @@ pub fn carry_out(
     wait: Option<Duration>,
 ) -> Result<Vec<Status>, Failure> {
     let command =
-        |request: &Request| gpuckpt_coordinator::carry_out(request, pids, None, nvml::survey);
+        |request: &Request| gpuckpt_coordinator::carry_out(request, pids, None, nvml::list_gpus);
     let after = progress::show(pids, || with_room(request, wait.unwrap_or_default(), command))?;
     check_is_heeded(request, &after).map(|()| after)
 }
@@ -67,7 +67,7 @@ pub fn swap(arguments: SwapArguments) -> Result<Output, Failure> {
         Resume { timeout_ms: suspend.timeout_ms, trace: suspend.trace, ..Resume::default() };
     let out = Side { request: Request::Suspend(suspend), pids: &out };
     let back = Side { request: Request::Resume(resume), pids: &back };
-    let swap = || progress::show(&all, || gpuckpt_coordinator::swap(&out, &back, nvml::survey));
+    let swap = || progress::show(&all, || gpuckpt_coordinator::swap(&out, &back, nvml::list_gpus));
     let Swapped { statuses: after, arrived_at } =
         trace::around(leaving.tracing.trace.as_deref(), &all, swap)?;
     check_is_heeded(&out.request, &after[0])?;

@@ -9,8 +9,8 @@ fn open() -> Result<Nvml, NvmlError> {
     Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init()
 }
 
-/// A [`gpuckpt_coordinator::Survey`].
-pub fn survey(uuids: &[String]) -> Result<Vec<Gpu>, String> {
+/// A [`gpuckpt_coordinator::ListGpus`].
+pub fn list_gpus(uuids: &[String]) -> Result<Vec<Gpu>, String> {
     let describe = |device: Result<Device, NvmlError>| {
         let device = device?;
         let free = device.memory_info()?.free;
@@ -33,7 +33,7 @@ pub fn driver_version() -> Result<String, String> {
 pub fn machine() -> Result<Machine, Failure> {
     // While one handle is open, the next costs nothing.
     let described = open().map_err(explain).and_then(|nvml| {
-        Ok(Machine { driver: nvml.sys_driver_version().map_err(explain)?, gpus: survey(&[])? })
+        Ok(Machine { driver: nvml.sys_driver_version().map_err(explain)?, gpus: list_gpus(&[])? })
     });
     described.map_err(|why| {
         Failure::refusal(format!("a snapshot is tied to its driver and GPUs, but {why}"))

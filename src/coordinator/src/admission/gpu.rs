@@ -2,7 +2,7 @@
 
 use super::refusals::{OVERRIDE, failed, no_room};
 use crate::{
-    Survey, device_map,
+    ListGpus, device_map,
     group::{Group, Takes},
 };
 use gpuckpt_protocol::{ErrorKind, Failure, GpuNeed, Needs, Step, units::Bytes};
@@ -15,19 +15,19 @@ use std::collections::BTreeMap;
 pub(super) fn claim(
     group: &mut Group<impl Takes>,
     requested_map: &[[String; 2]],
-    survey: Survey,
+    list_gpus: ListGpus,
     looks_first: bool,
 ) -> Result<Vec<[String; 2]>, Failure> {
     let needs = group.check(|_| Step::CheckUp)?;
     let map = match requested_map {
         [] => Ok(Vec::new()),
-        _ => survey(&[])
+        _ => list_gpus(&[])
             .map_err(|why| format!("a device map needs the list of GPUs, but {why}"))
             .and_then(|gpus| device_map::complete(requested_map, &gpus, &totals(&needs, &[]))),
     };
     let map = map.map_err(|why| failed(why, ErrorKind::InvalidValue))?;
     if looks_first {
-        Fit::measure(group, map.clone(), survey)?.check()?;
+        Fit::measure(group, map.clone(), list_gpus)?.check()?;
     }
     group.claim(totals(&needs, &map).into_iter().map(|need| need.uuid).collect())?;
     Ok(map)
@@ -46,14 +46,14 @@ impl Fit {
     pub(super) fn measure(
         group: &mut Group<impl Takes>,
         device_map: Vec<[String; 2]>,
-        survey: Survey,
+        list_gpus: ListGpus,
     ) -> Result<Self, Failure> {
         let members = group.check(|_| Step::CheckUp)?;
         let mut needs = totals(&members, &device_map);
         needs.retain(|need| need.bytes > 0);
         let unknown = needs.iter().filter(|need| need.free.or(need.keeper_free).is_none());
         let unknown: Vec<_> = unknown.map(|need| need.uuid.clone()).collect();
-        let gpus = if unknown.is_empty() { Ok(Vec::new()) } else { survey(&unknown) };
+        let gpus = if unknown.is_empty() { Ok(Vec::new()) } else { list_gpus(&unknown) };
         let with_free = |need: GpuNeed| {
             let uuid = &need.uuid;
             let listed = || match &gpus {

@@ -11,7 +11,7 @@ pub(crate) use gpu::Fit;
 pub(crate) use refusals::timeout;
 
 use crate::{
-    Survey,
+    ListGpus,
     group::{Group, Takes},
 };
 use gpuckpt_protocol::{Failure, Needs};
@@ -20,7 +20,7 @@ use gpuckpt_protocol::{Failure, Needs};
 #[derive(Clone, Copy)]
 pub(crate) struct Admission {
     /// Lists the GPUs with their free memory, for members that have no context to ask.
-    pub survey: Survey,
+    pub list_gpus: ListGpus,
 }
 
 impl Admission {
@@ -49,7 +49,7 @@ impl Admission {
         requested_map: &[[String; 2]],
         is_retry: bool,
     ) -> Result<Vec<[String; 2]>, Failure> {
-        gpu::claim(group, requested_map, self.survey, is_retry)
+        gpu::claim(group, requested_map, self.list_gpus, is_retry)
     }
 
     /// Holds what the members need against what is free on the GPUs that they have locked.
@@ -58,6 +58,6 @@ impl Admission {
         group: &mut Group<impl Takes>,
         device_map: Vec<[String; 2]>,
     ) -> Result<Fit, Failure> {
-        Fit::measure(group, device_map, self.survey)
+        Fit::measure(group, device_map, self.list_gpus)
     }
 }

@@ -13,7 +13,7 @@ type Devices = BTreeMap<Device, SavedDevice>;
 #[derive(Default)]
 pub(crate) struct KeeperUploads {
     /// The keeper, if this cycle may upload through it.
-    pub keeper: Option<&'static dyn Keeper>,
+    pub client: Option<&'static dyn Keeper>,
     /// What came of asking the keeper, as of the latest command that did.
     pub answer: Option<Result<(), String>>,
     /// The uploads of the last cycle, whose memory the keeper may still be letting go of.
@@ -23,7 +23,7 @@ pub(crate) struct KeeperUploads {
 impl KeeperUploads {
     /// Shows the keeper the image of released memory.
     pub fn offer(&self, devices: &mut Devices, footprint: &Footprint) {
-        let Some(keeper) = self.keeper else { return };
+        let Some(keeper) = self.client else { return };
         for (&device, saved) in devices {
             saved.offer(keeper, footprint.restore_bytes(device, saved.missing_bytes()));
         }
@@ -33,14 +33,14 @@ impl KeeperUploads {
     /// of the devices that it sees.
     pub fn look_ahead(&self, devices: &mut Devices) -> BTreeMap<Device, u64> {
         let free = |(&device, saved): (_, &mut SavedDevice)| {
-            Some((device, saved.look_ahead(self.keeper?)?))
+            Some((device, saved.look_ahead(self.client?)?))
         };
         devices.iter_mut().filter_map(free).collect()
     }
 
     /// Has the keeper begin on what fits in the spare room. This makes no driver call.
     pub fn request(&self, devices: &mut Devices, device_map: &[GpuPair], spare: &Spare) {
-        let Some(keeper) = self.keeper else { return };
+        let Some(keeper) = self.client else { return };
         for saved in devices.values_mut() {
             let gpu = saved.gpu.moved_by(device_map);
             saved.request_upload(keeper, gpu, spare.on(gpu));

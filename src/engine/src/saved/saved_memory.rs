@@ -126,7 +126,7 @@ impl SavedMemory {
         copied: &AtomicU64,
     ) -> Result<(), Cause> {
         self.unpin(memory, None)?;
-        self.keeper.keeper = keeper;
+        self.keeper.client = keeper;
         memory.loans.set_disturbed(false);
         let zeros = self.discards.begin_cycle(memory, config.discard)?;
         let planned = self.plan(memory, config, zeros);
@@ -192,7 +192,7 @@ impl SavedMemory {
     ) -> Result<(), Cause> {
         self.unpin(memory, None)?;
         copied.store(self.devices.values().map(SavedDevice::filled_bytes).sum(), Relaxed);
-        let keeper = self.keeper.keeper;
+        let keeper = self.keeper.client;
         self.each_device(|saved| {
             saved.fill(keeper, spare.map_or(u64::MAX, |spare| spare.on(saved.gpu)), copied)
         })
@@ -240,7 +240,7 @@ impl SavedMemory {
         self.exported = memory.exported_handles();
         let contexts = memory.contexts.live()?;
         let streams = config.copy.streams_for_each_of(by_device.len());
-        let is_shared = self.keeper.keeper.is_some() && config.copy.store.is_none();
+        let is_shared = self.keeper.client.is_some() && config.copy.store.is_none();
         self.kept.retain(|device, buffers| {
             by_device.contains_key(device) && buffers.store.shared().is_some() == is_shared
         });

@@ -1,7 +1,7 @@
 //! The images that processes share with the keeper. Each goes when its process drops it or dies.
 
 use super::{
-    Source,
+    HeldImage,
     gpu::{KeeperGpu, PinnedImage},
 };
 use crate::{ImageStatus, messages::Hold};
@@ -18,7 +18,7 @@ use std::{
 struct Entry {
     pid: u32,
     generation: u64,
-    source: Source,
+    source: HeldImage,
 }
 
 /// By the inode of the memory.
@@ -33,7 +33,7 @@ impl Held {
         hold: Hold,
         file: OwnedFd,
         pid: u32,
-    ) -> Result<Source, String> {
+    ) -> Result<HeldImage, String> {
         let Hold { image: id, generation, index, .. } = hold;
         let insert = || {
             let (inode, mut entries) = (rustix::fs::fstat(&file)?.st_ino, self.0.lock());
@@ -46,7 +46,7 @@ impl Held {
             if !entries.contains_key(&inode) {
                 thread::Builder::new().spawn(move || self.remove_at_its_end(inode, file))?;
             }
-            let source = Source { id, image, index: Arc::new(index.into_owned()) };
+            let source = HeldImage { id, image, index: Arc::new(index.into_owned()) };
             // Unpinning takes long, so the old entry outlives the lock.
             Ok::<_, io::Error>((
                 entries.insert(inode, Entry { pid, generation, source: source.clone() }),
@@ -60,14 +60,14 @@ impl Held {
     }
 
     /// Pins an image, unless it goes first. What is left out, an upload pins on the way.
-    pub fn pin(&self, source: &Source) {
+    pub fn pin(&self, source: &HeldImage) {
         let is_held = || self.find(source.id).is_some();
         if let Err(error) = source.image.pin(source.index.image_bytes(), is_held) {
             tracing::warn!("cannot pin an image: {error}");
         }
     }
 
-    pub fn find(&self, id: ImageId) -> Option<Source> {
+    pub fn find(&self, id: ImageId) -> Option<HeldImage> {
         self.0.lock().values().map(|entry| &entry.source).find(|source| source.id == id).cloned()
     }
 

@@ -1,6 +1,6 @@
 //! An upload on a thread of its own, and its way to the process in batches.
 
-use super::{Source, gpu::KeeperGpu, upload::Upload};
+use super::{HeldImage, gpu::KeeperGpu, upload::Upload};
 use crate::{
     line::Line,
     messages::{Reply, Request},
@@ -31,11 +31,11 @@ pub(super) struct Job {
 impl Job {
     pub fn start(
         keeper_gpu: &'static KeeperGpu,
-        order: UploadRequest,
-        source: Source,
+        request: UploadRequest,
+        source: HeldImage,
     ) -> Result<Self, String> {
         let failed = |error: &dyn std::fmt::Display| format!("the keeper's upload failed: {error}");
-        let upload = Arc::new(Upload::new(keeper_gpu, order).map_err(|error| failed(&error))?);
+        let upload = Arc::new(Upload::new(keeper_gpu, request).map_err(|error| failed(&error))?);
         let running = upload.clone();
         let run = move || {
             let result = running.run(&source.image, &source.index).map_err(|error| failed(&error));
@@ -52,13 +52,13 @@ impl Job {
         Ok(Self { upload, worker: Some(worker) })
     }
 
-    pub fn order(&self) -> &UploadRequest {
+    pub fn request(&self) -> &UploadRequest {
         &self.upload.request
     }
 
     /// Waits until it has taken all of its memory, or has failed.
     pub fn await_blocks(&self) {
-        while !self.has_ended() && self.upload.made() < self.order().blocks.len() {
+        while !self.has_ended() && self.upload.made() < self.request().blocks.len() {
             thread::sleep(POLL);
         }
     }
@@ -77,7 +77,7 @@ impl Job {
         line.send(&batch(0, None), &[])?;
         while sent < count || self.worker.is_some() {
             let (Request::Next, _) = line.receive()? else {
-                return Err("an order is under way".into());
+                return Err("an upload is under way".into());
             };
             self.wait(|| upload.made() > sent);
             let has_ended = self.has_ended();

@@ -33,15 +33,15 @@ use std::{
 /// A process is silent for as long as the driver restores it.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// What an order is filled from.
+/// What an upload is filled from.
 #[derive(Clone)]
-struct Source {
+struct HeldImage {
     id: ImageId,
     image: Arc<PinnedImage>,
     index: Arc<Index>,
 }
 
-impl Source {
+impl HeldImage {
     fn status(&self) -> ImageStatus {
         let bytes = self.index.image_bytes() as u64;
         let pinned_bytes = bytes.min(self.image.pinned_bytes() as u64);
@@ -127,12 +127,12 @@ impl Daemon {
                     self.gpus.find(&gpu).ok().and_then(|keeper_gpu| keeper_gpu.free_bytes().ok());
                 return line.send(&Reply::Free(free), &[]);
             }
-            Request::Order(order) => return self.start(order)?.deliver(line),
-            Request::Claim(order) => return self.claim(&order)?.deliver(line),
-            Request::Prepare { order, leave_bytes } => {
-                return self.prepare(order, leave_bytes, line);
+            Request::Order(upload_request) => return self.start(upload_request)?.deliver(line),
+            Request::Claim(upload_request) => return self.claim(&upload_request)?.deliver(line),
+            Request::Prepare { order: upload_request, leave_bytes } => {
+                return self.prepare(upload_request, leave_bytes, line);
             }
-            Request::Next => return Err("no order is under way".into()),
+            Request::Next => return Err("no upload is under way".into()),
             Request::Stage(files) => self
                 .staged
                 .insert(files.into_iter().map(|(file, gpu)| (file, self.gpus.near(&gpu))))?,
@@ -147,27 +147,28 @@ impl Daemon {
         )
     }
 
-    fn start(&'static self, order: UploadRequest) -> Result<Job, String> {
-        let source = self.held.find(order.image).or_else(|| self.staged.find(order.image));
+    fn start(&'static self, upload_request: UploadRequest) -> Result<Job, String> {
+        let source =
+            self.held.find(upload_request.image).or_else(|| self.staged.find(upload_request.image));
         let source = source.ok_or(
             "the keeper does not hold the image; repeat the suspend, or for a file use `gpuckpt keeper stage`",
         )?;
-        Job::start(self.gpus.find(&order.gpu)?, order, source)
+        Job::start(self.gpus.find(&upload_request.gpu)?, upload_request, source)
     }
 
     fn prepare(
         &'static self,
-        order: UploadRequest,
+        upload_request: UploadRequest,
         leave_bytes: u64,
         line: &Line,
     ) -> Result<(), String> {
-        let (keeper_gpu, own) = (self.gpus.find(&order.gpu)?, thread::current().id());
+        let (keeper_gpu, own) = (self.gpus.find(&upload_request.gpu)?, thread::current().id());
         let job = self.gpus.under_lock(keeper_gpu.gpu, Duration::ZERO, || {
             let free = keeper_gpu.free_bytes().map_err(|error| error.to_string())?;
-            if order.bytes().saturating_add(leave_bytes) > free {
+            if upload_request.bytes().saturating_add(leave_bytes) > free {
                 return Err(format!("only {} are free", Bytes(free)));
             }
-            self.start(order).inspect(Job::await_blocks)
+            self.start(upload_request).inspect(Job::await_blocks)
         })?;
         self.prepared.lock().push((own, job));
         if line.send(&Reply::Done, &[]).is_ok() {
@@ -179,9 +180,11 @@ impl Daemon {
     }
 
     fn claim(&self, wanted: &UploadRequest) -> Result<Job, String> {
-        let fits =
-            |order: &UploadRequest| (order.image, &order.blocks) == (wanted.image, &wanted.blocks);
-        self.take_prepared(|(_, job)| fits(job.order())).ok_or("no such upload is prepared".into())
+        let fits = |upload_request: &UploadRequest| {
+            (upload_request.image, &upload_request.blocks) == (wanted.image, &wanted.blocks)
+        };
+        self.take_prepared(|(_, job)| fits(job.request()))
+            .ok_or("no such upload is prepared".into())
     }
 
     fn take_prepared(&self, is_meant: impl Fn(&(ThreadId, Job)) -> bool) -> Option<Job> {

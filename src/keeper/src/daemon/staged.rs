@@ -1,7 +1,7 @@
 //! The image files that the keeper has read into pinned memory, under a budget.
 
 use super::{
-    Source,
+    HeldImage,
     gpu::{KeeperGpu, PinnedImage},
 };
 use crate::ImageStatus;
@@ -19,7 +19,7 @@ pub(super) struct Staged {
     pub budget: u64,
     runtime_folder: PathBuf,
     /// The least recently used comes first.
-    entries: Mutex<Vec<(PathBuf, Source)>>,
+    entries: Mutex<Vec<(PathBuf, HeldImage)>>,
     /// Held while room is made and filled.
     staging: Mutex<()>,
 }
@@ -60,7 +60,7 @@ impl Staged {
             let (len, image) = (bytes.len(), Arc::new(PinnedImage::new(keeper_gpu, bytes)));
             image.pin(len, || true).map_err(|error| format!("cannot pin {file:?}: {error}"))?;
             let (id, index) = (reader.contents.origin.id, Arc::new(reader.contents.index));
-            self.entries.lock().push((file, Source { id, image, index }));
+            self.entries.lock().push((file, HeldImage { id, image, index }));
         }
         Ok(())
     }
@@ -73,7 +73,7 @@ impl Staged {
     }
 
     /// This counts as a use.
-    pub fn find(&self, id: ImageId) -> Option<Source> {
+    pub fn find(&self, id: ImageId) -> Option<HeldImage> {
         let mut entries = self.entries.lock();
         let place = entries.iter().position(|(_, source)| source.id == id)?;
         entries[place..].rotate_left(1);
@@ -82,13 +82,13 @@ impl Staged {
 
     pub fn status(&self) -> Vec<ImageStatus> {
         let status =
-            |(file, source): (_, Source)| ImageStatus { file: Some(file), ..source.status() };
+            |(file, source): (_, HeldImage)| ImageStatus { file: Some(file), ..source.status() };
         let entries = self.entries.lock().clone();
         entries.into_iter().map(status).collect()
     }
 
     /// Unpinning takes long, so the entries outlive the lock.
-    fn take(&self, is_meant: impl Fn(&Path) -> bool) -> Vec<(PathBuf, Source)> {
+    fn take(&self, is_meant: impl Fn(&Path) -> bool) -> Vec<(PathBuf, HeldImage)> {
         self.entries.lock().extract_if(.., |(file, _)| is_meant(file)).collect()
     }
 

@@ -25,9 +25,9 @@ pub enum UploadError {
     Driver(#[from] CallError),
     #[error("{}", TransferError::NoKernels)]
     NoKernels,
-    #[error("the order does not fit the image")]
+    #[error("the requested blocks do not fit the image")]
     Misfit,
-    #[error("the order was cancelled")]
+    #[error("the upload was cancelled")]
     Cancelled,
 }
 

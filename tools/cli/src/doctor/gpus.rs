@@ -142,7 +142,7 @@ fn measure(driver: &'static Driver, device: Device, uuid: &str) -> Result<f64, S
     let lock = folder.as_deref().and_then(|folder| GpuLock::open(folder, uuid).ok());
     let waited = lock.as_ref().map(|lock| lock.take(Duration::from_secs(10), false));
     let is_full =
-        nvml::survey(&[uuid.into()]).is_ok_and(|gpus| gpus.iter().any(|gpu| gpu.free < ROOM));
+        nvml::list_gpus(&[uuid.into()]).is_ok_and(|gpus| gpus.iter().any(|gpu| gpu.free < ROOM));
     if is_full || matches!(waited, Some(Ok(Waited::Held(_)))) {
         return Err(
             "not measured, since the GPU is full or a resume is under way; try again later".into(),
@@ -154,8 +154,8 @@ fn measure(driver: &'static Driver, device: Device, uuid: &str) -> Result<f64, S
     let sample = Arc::new(sample);
     let copy = |context| {
         let (target, mut pins) = (Scratch::new(driver, context, SAMPLE)?, Pins::default());
-        pins.pin(driver, context, sample.clone(), 0..SAMPLE)?;
         let mut direct = Direct::new(driver, &*sample, usize::MAX)?;
+        pins.pin(driver, context, sample.clone(), 0..SAMPLE)?;
         let time = |_| {
             let start = Instant::now();
             direct.upload(0, &[Span { address: target.at(0), len: SAMPLE }])?;
