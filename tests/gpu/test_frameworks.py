@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import eventually, status
+from tests.support import cycle, eventually, refusal, status
 from tools.devkit.cuda import GiB, MiB
 from tools.devkit.product import gpuckpt
 
@@ -96,6 +96,25 @@ def test_the_static_runtime_with_per_thread_streams(spawn, tmp_path):
     plain, cycled = both(spawn, program)
     check_cycles(plain, cycled, "allocation")
     assert status(cycled)["tracked_bytes"] < GiB
+
+
+def test_an_active_profiler_is_refused_before_any_memory_moves(start):
+    def profile(cu):
+        import torch
+
+        cu.tensor = torch.arange(64 * MiB, device="cuda")
+        cu.profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        cu.profiler.start()
+
+    def total(cu):
+        return cu.tensor.sum().item()
+
+    (app := start(cuda=False))(profile)
+    expected = app(total)
+    assert "CUPTI profiler" in refusal(app)
+    assert status(app)["copied_bytes"] == 0
+    cycle(app, "--keep-context")
+    assert app(total) == expected
 
 
 def test_two_pytorch_processes_share_tensors(spawn):
