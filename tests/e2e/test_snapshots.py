@@ -224,6 +224,11 @@ def test_a_leftover_gpu_descriptor_is_named_first(servers, folder):
     server = servers.start(launcher=after(hold))
     refused = product.run("snapshot", server.pid, "--to", folder)
     assert f"process {server.pid} holds /dev/nvidia-test" in refused.stderr and not folder.exists()
+    server.process.send_signal(signal.SIGSTOP)
+    os.waitpid(server.pid, os.WUNTRACED)
+    refused = product.run("snapshot", server.pid, "--to", folder)
+    assert f"process {server.pid} holds a GPU and is stopped" in refused.stderr
+    server.process.send_signal(signal.SIGCONT)
 
 
 def test_a_failed_dump_leaves_the_server_running_and_shows_crius_reason(servers, folder):

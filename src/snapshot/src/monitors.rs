@@ -5,21 +5,28 @@ use crate::obstacles::gpu_file;
 use gpuckpt_control::NO_DRIVER;
 use gpuckpt_cuda::{CallError, Driver, Process, ProcessState, Uuid};
 use gpuckpt_host::Target;
-use gpuckpt_protocol::Failure;
+use gpuckpt_protocol::{ErrorKind, Failure};
 use std::time::Duration;
 
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Those of `processes` that hold a GPU and that the driver can checkpoint.
-pub(crate) fn among(processes: impl Iterator<Item = Target>) -> Vec<u32> {
+pub(crate) fn among(processes: impl Iterator<Item = Target>) -> Result<Vec<u32>, Failure> {
     let holders = Vec::from_iter(processes.filter(|&process| gpu_file(process).is_some()));
-    let Some(Ok(driver)) = (!holders.is_empty()).then(Driver::load) else { return Vec::new() };
+    // The driver asks a thread in the process, and would wait for its answer without a limit.
+    if let Some(Target(pid)) = holders.iter().find(|process| process.is_stopped()) {
+        let why = format!(
+            "process {pid} holds a GPU and is stopped; continue it with `kill -CONT {pid}`"
+        );
+        return Err(Failure::with_kind(why, ErrorKind::NotReady));
+    }
+    let Some(Ok(driver)) = (!holders.is_empty()).then(Driver::load) else { return Ok(Vec::new()) };
     // A forked child has its parent's pipes to the driver's thread, and not the thread.
     let has_thread = |process: &Target| {
         let thread = driver.process(process.0).restore_thread();
         thread.is_ok_and(|id| process.threads().contains(&Target(id.cast_unsigned())))
     };
-    holders.into_iter().filter(has_thread).map(|process| process.0).collect()
+    Ok(holders.into_iter().filter(has_thread).map(|process| process.0).collect())
 }
 
 pub(crate) fn checkpoint(pids: &[u32]) -> Result<(), Failure> {

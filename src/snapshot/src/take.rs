@@ -40,7 +40,7 @@ pub fn take(job: &Take) -> Result<Manifest, Failure> {
     let tree = Vec::from_iter(Target::with_descendants(&[job.root].into()));
     check_tree(job, &tree).map_err(Failure::refusal)?;
     let pids = Vec::from_iter(job.members.iter().map(|member| member.pid));
-    let monitors = monitors::among(tree.iter().copied().filter(|other| !pids.contains(&other.0)));
+    let monitors = monitors::among(tree.iter().copied().filter(|other| !pids.contains(&other.0)))?;
     obstacles::check(&tree, &[&pids[..], &monitors].concat())?;
     connections::must_be_saved(job.root, &tree)?;
     let criu = Criu::find()?;
