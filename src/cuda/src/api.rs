@@ -26,7 +26,7 @@ pub(crate) fn output<T: Default>(call: impl FnOnce(&mut T) -> Result<()>) -> Res
 
 /// Makes a call, and repeats it once if it fails. That is enough where a failure only leaks an event, a
 /// stream or the like. [`Driver::give_back`] is for what could stand in the way of a later cycle.
-pub fn retry_once(call: impl Fn() -> Result<()>) -> Result<()> {
+pub fn retry_once(mut call: impl FnMut() -> Result<()>) -> Result<()> {
     call().or_else(|_| call())
 }
 

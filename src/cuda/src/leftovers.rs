@@ -44,7 +44,7 @@ impl Driver {
             );
         let result = match may_be_in_use {
             true => Ok(()),
-            false => self.release(&mut resource).or_else(|_| self.release(&mut resource)),
+            false => retry_once(|| self.release(&mut resource)),
         };
         if may_be_in_use || result.is_err() {
             self.leftovers.queue.lock().push_back(resource);

@@ -6,7 +6,7 @@ use crate::{
     lifecycle::{driver_lock::TrialLock, quiesce::Closed, shrink::Shrunk},
     saved::{footprint::Footprint, saved_memory::SavedMemory},
 };
-use gpuckpt_cuda::{CallError, Context, Span, unmap_for_good};
+use gpuckpt_cuda::{CallError, Context, Span, retry_once, unmap_for_good};
 use gpuckpt_protocol::Stage;
 
 /// What changes as the lifecycle is walked.
@@ -50,7 +50,7 @@ impl Machine {
     /// Completes the move that is under way, if one is. The gate must be closed.
     pub fn complete_move(&mut self, memory: &Memory) -> Result<(), CallError> {
         if let Some(under_way) = &mut self.unfinished_move {
-            under_way.map(memory).or_else(|_| under_way.map(memory))?;
+            retry_once(|| under_way.map(memory))?;
         }
         if let Some(Move { block, copy, .. }) = self.unfinished_move.take() {
             memory.note_own(block.id);

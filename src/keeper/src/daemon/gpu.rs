@@ -1,7 +1,9 @@
 //! What a keeper holds between uploads: a context on each GPU, and the images, pinned.
 
 use gpuckpt_codec::{Compiled, Kernels, MAX_TILE};
-use gpuckpt_cuda::{CallError, Context, Device, Driver, HostMemory, Pins, Scratch, Uuid};
+use gpuckpt_cuda::{
+    CallError, Context, Device, Driver, HostMemory, Pins, Scratch, Uuid, retry_once,
+};
 use gpuckpt_image::SharedBuffer;
 use parking_lot::{FairMutex, Mutex};
 use std::sync::Arc;
@@ -98,9 +100,7 @@ impl Drop for PinnedImage {
     fn drop(&mut self) {
         let (pins, driver) = (self.pins.get_mut(), self.keeper_gpu.driver);
         while !pins.is_empty() {
-            if let Err(error) =
-                pins.unpin_one(driver, |_| true).or_else(|_| pins.unpin_one(driver, |_| true))
-            {
+            if let Err(error) = retry_once(|| pins.unpin_one(driver, |_| true)) {
                 return tracing::warn!("an image stays pinned until the keeper ends: {error}");
             }
         }

@@ -6,6 +6,7 @@ use crate::{
     messages::{Reply, Request},
 };
 use gpuckpt_control::wire::MAX_DESCRIPTORS;
+use gpuckpt_cuda::retry_once;
 use gpuckpt_transfer::{Traffic, UploadRequest};
 use std::{
     os::fd::AsFd,
@@ -41,7 +42,7 @@ impl Job {
             let result = running.run(&source.image, &source.index).map_err(|error| failed(&error));
             if let Err(why) = &result {
                 tracing::warn!("{why}");
-                if let Err(error) = keeper_gpu.check().or_else(|_| keeper_gpu.check()) {
+                if let Err(error) = retry_once(|| keeper_gpu.check()) {
                     tracing::error!("the keeper ends, since its context has: {error}");
                     std::process::exit(1);
                 }

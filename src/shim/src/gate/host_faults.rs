@@ -5,7 +5,7 @@
 //! memory, and only until just after the resume.
 
 use crate::{
-    base::signal_name::Signal,
+    base::{signal_name::Signal, spawn},
     gate::alarm::Waiter,
     signals::actions::{Handler, empty_action, real_sigaction},
 };
@@ -62,8 +62,7 @@ pub fn release() {
             guard.previous.inspect(put_back);
         }
     };
-    let thread = thread::Builder::new().name("gpuckpt-faults".into());
-    if gpuckpt_host::with_signals_blocked(|| thread.spawn(move || end(GRACE))).is_err() {
+    if spawn("gpuckpt-faults", move || end(GRACE)).is_err() {
         end(Duration::ZERO);
     }
 }

@@ -16,7 +16,6 @@ use libc::{Elf64_Sym, c_char, c_int, c_void};
 use parking_lot::Mutex;
 use rustix::mm::{MprotectFlags, mprotect};
 use std::{
-    ffi::CStr,
     io,
     mem::MaybeUninit,
     sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
@@ -77,8 +76,7 @@ extern "C" fn prepare(flags: c_int) -> *mut c_void {
 /// Threads may do this side by side, and never wait for each other while they need the loader's lock.
 fn redirect_symbols(libcuda: &Libcuda) -> io::Result<()> {
     let segments = loaded_objects::segments();
-    for name in trampoline::NAMES {
-        let name = CStr::from_bytes_with_nul(name.as_bytes()).unwrap_or_default();
+    for name in trampoline::exported_names() {
         let Some(real) = libcuda.function(name) else { continue };
         let stub = libcuda.stub_for(real);
         // Several names can share one function.

@@ -50,7 +50,7 @@ macro_rules! exports {
         const EXPORTS: usize = [$($slot),*].len();
 
         /// The exported names, sorted and each ending in a NUL. The index is the slot's.
-        pub static NAMES: [&str; EXPORTS] = [$(concat!(stringify!($name), "\0")),*];
+        static NAMES: [&str; EXPORTS] = [$(concat!(stringify!($name), "\0")),*];
         static STUBS: [extern "C" fn(); EXPORTS] = [$($name),*];
 
         $(
@@ -106,6 +106,11 @@ extern "C" fn spare_stubs() {
     )
 }
 
+/// The exported names, in the order of their slots.
+pub fn exported_names() -> impl Iterator<Item = &'static CStr> {
+    NAMES.iter().map(|name| CStr::from_bytes_with_nul(name.as_bytes()).unwrap_or_default())
+}
+
 /// The slot of an exported name.
 pub fn exported(name: &str) -> Option<usize> {
     NAMES.binary_search_by(|export| export.trim_end_matches('\0').cmp(name)).ok()
@@ -134,9 +139,7 @@ fn load_driver() -> Option<&'static Libcuda> {
 /// Opens the driver, and binds each export to it. Threads that race here store the same values.
 fn open_driver(flags: c_int) -> Option<&'static Libcuda> {
     static ARE_BOUND: AtomicBool = AtomicBool::new(false);
-    let names =
-        NAMES.iter().map(|name| CStr::from_bytes_with_nul(name.as_bytes()).unwrap_or_default());
-    let libcuda = libcuda::open(flags, names.zip((0..).map(stub)), bind_a_spare)?;
+    let libcuda = libcuda::open(flags, exported_names().zip((0..).map(stub)), bind_a_spare)?;
     if !ARE_BOUND.load(Acquire) {
         if settings::get().disable {
             gate::deactivate();
