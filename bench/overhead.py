@@ -5,7 +5,8 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from itertools import product
 from pathlib import Path
 from statistics import mean, median, stdev
 
@@ -16,16 +17,34 @@ from tools.devkit.remote import Remote
 
 BATCHES, TOKENS_A_TURN = 6, 2
 TURNS = {"graph": 10, "eager": 50}
+SIDES = ("plain", False), ("preloaded", True)
+ALLOCATIONS = 4096, 4 << 20
+
+
+@contextmanager
+def compiled(name: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        program, source = Path(folder, name), Path(__file__).with_name(f"{name}.c")
+        subprocess.run(["cc", "-O2", "-pthread", source, "-o", program, "-ldl"], check=True)
+        yield program
+
+
+def allocations() -> Json:
+    """Nanoseconds for an allocation and its free, by size. Plain and preloaded take turns."""
+    result: Json = {}
+    with compiled("allocation_overhead") as program:
+        for size, _, (name, preload) in product(ALLOCATIONS, range(3), SIDES):
+            printed = subprocess.check_output([program, str(size)], env=environment(preload))
+            result.setdefault(str(size), {}).setdefault(name, []).append(float(printed))
+    return result
 
 
 def calls() -> Json:
     """Nanoseconds a call, by thread count and by the kind of call."""
-    with tempfile.TemporaryDirectory() as folder:
-        program, source = Path(folder, "call_overhead"), Path(__file__).with_name("call_overhead.c")
-        subprocess.run(["cc", "-O2", "-pthread", source, "-o", program, "-ldl"], check=True)
+    with compiled("call_overhead") as program:
         result: Json = {}
         for threads in ("1", "8"):
-            for name, preload in (("plain", False), ("preloaded", True)):
+            for name, preload in SIDES:
                 lines = subprocess.check_output([program, threads], env=environment(preload))
                 for kind, column in (("gated", 0), ("hooked", 1)):
                     entry = result.setdefault(threads, {}).setdefault(kind, {})
@@ -89,4 +108,4 @@ def status() -> Json:
         return {"answers": len(times), "slowest_seconds": max(times)}
 
 
-MEASUREMENTS = {"calls": calls, "tokens": tokens, "status": status}
+MEASUREMENTS = {"calls": calls, "allocations": allocations, "tokens": tokens, "status": status}

@@ -1,7 +1,7 @@
 """The benchmark's JSON as Markdown."""
 
 from collections.abc import Iterable, Iterator
-from statistics import mean
+from statistics import mean, median
 
 from bench.cycles import Json
 
@@ -120,6 +120,10 @@ def overheads(results: Json) -> Iterator[list[str]]:
             plain, preloaded = ns["plain"], ns["preloaded"]
             name = f"A {kind} call, {threads} thread{'s' * (threads != '1')}"
             yield [name, f"{plain:.1f} ns", f"{preloaded:.1f} ns", f"{preloaded - plain:+.1f} ns"]
+    for size, samples in results.get("allocations", {}).items():
+        plain, preloaded = (median(samples[kind]) / 1000 for kind in ("plain", "preloaded"))
+        name = f"An allocation of {int(size) >> 10} KiB, with its free"
+        yield [name, f"{plain:.1f} µs", f"{preloaded:.1f} µs", f"{preloaded - plain:+.1f} µs"]
     for mode, token in results.get("tokens", {}).items():
         times = (f"{1000 * mean(token[kind]):.3f} ms" for kind in ("plain", "preloaded"))
         added = f"{token['added_percent']:+.2f}% ± {token['standard_error_percent']:.2f}"
