@@ -35,15 +35,12 @@ pub(crate) struct Access {
 impl Access {
     /// A process that has threads can no longer change its user namespace.
     pub fn new() -> io::Result<Self> {
-        if !has_user_namespace(format_args!("self")) {
-            return Ok(Self { unmapped: None });
-        }
-        let overflow = fs::read_to_string("/proc/sys/kernel/overflowuid").unwrap_or_default();
+        let Some(overflow) = overflow_user() else { return Ok(Self { unmapped: None }) };
         let mut random = [0; 16];
         getrandom(&mut random, GetRandomFlags::empty())?;
         let key = format!("{:032x}", u128::from_le_bytes(random));
         let shown = memfd_create(format!("{KEY_NAME}{key}"), MemfdFlags::CLOEXEC)?;
-        Ok(Self { unmapped: Some((overflow.trim().parse().unwrap_or(65534), key, shown)) })
+        Ok(Self { unmapped: Some((overflow, key, shown)) })
     }
 
     pub fn judge(&self, user: u32) -> Verdict {
@@ -61,6 +58,26 @@ impl Access {
             key.len() == shown.len() && differences == 0
         })
     }
+}
+
+/// The id that stands for every user that the caller's user namespace does not map, if it has one.
+pub(crate) fn overflow_user() -> Option<u32> {
+    has_user_namespace(format_args!("self")).then(|| {
+        let overflow = fs::read_to_string("/proc/sys/kernel/overflowuid").unwrap_or_default();
+        overflow.trim().parse().unwrap_or(65534)
+    })
+}
+
+/// The id that `user` has outside the caller's user namespace, if that is another.
+pub(crate) fn outer_user(user: u32) -> Option<u32> {
+    // It takes no descriptor, which an application that counts its own would notice.
+    const MACHINES_OWN: u64 = 0xEFFF_FFFD;
+    rustix::fs::stat("/proc/self/ns/user").ok().filter(|it| it.st_ino != MACHINES_OWN)?;
+    fs::read_to_string("/proc/self/uid_map").ok()?.lines().find_map(|line| {
+        let numbers = Vec::from_iter(line.split_whitespace().flat_map(str::parse::<u32>));
+        let [inner, outer, count] = numbers[..] else { return None };
+        user.checked_sub(inner).filter(|offset| *offset < count).map(|offset| outer + offset)
+    })
 }
 
 /// The key of process `pid`, if it has one and the caller may read it. This does not allocate.

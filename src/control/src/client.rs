@@ -3,13 +3,17 @@
 use crate::{
     Absence, Answer,
     access::key_of,
+    daemon::Channel,
     framing::{HEARTBEAT, Versioned, encode, encode_with_key},
     listener::SPARE,
     socket_name::{absence, socket_name},
     wire,
 };
 use gpuckpt_host::Target;
-use gpuckpt_protocol::{Failure, Inspection, Reply, Request, Shared, Status, Step, TraceEvent};
+use gpuckpt_protocol::{
+    Failure, Inspection, Reply, Request, Shared, Status, Step, TraceEvent,
+    daemon::{Call, Notice},
+};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::{
     io::Errno,
@@ -24,8 +28,9 @@ use std::{
         fd::{AsFd, OwnedFd},
         unix::net::UnixStream,
     },
+    path::PathBuf,
     sync::{
-        Arc,
+        Arc, OnceLock,
         mpsc::{self, RecvTimeoutError, Sender},
     },
     thread,
@@ -40,6 +45,13 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 const STALL: Duration = Duration::from_secs(300);
 /// Enough for the layout of a million allocations.
 const MAX_REPLY: usize = 256 << 20;
+
+static RUNTIME_FOLDER: OnceLock<PathBuf> = OnceLock::new();
+
+/// Has every [`Client`] ask the daemon in this runtime folder for a process in another network namespace.
+pub fn reach_through_the_daemon_in(folder: PathBuf) {
+    let _ = RUNTIME_FOLDER.set(folder);
+}
 
 /// Why a request got no good answer.
 #[derive(Debug, thiserror::Error)]
@@ -163,12 +175,36 @@ impl Client {
     }
 
     fn send(self, request: &Request) -> Result<UnixStream, ClientError> {
-        let name = socket_name(self.0).map_err(|_| absence(self.0))?;
         let key = key_of(self.0.0).map(|key| String::from_utf8_lossy(&key).into_owned());
-        let (line, stream) = (encode_with_key(request, key)?, UnixStream::from(self.socket()?));
+        let line = encode_with_key(request, key)?;
+        let stream = match self.connect() {
+            Err(absent @ ClientError::Absent(Absence::OtherNamespace)) => {
+                self.connect_through_the_daemon().ok_or(absent)?
+            }
+            stream => stream?,
+        };
+        stream.set_read_timeout(Some(TICK))?;
+        // A refusal may close the socket before we have sent. It is still there to be read.
+        let _ = rustix::net::send(&stream, &line, SendFlags::NOSIGNAL);
+        Ok(stream)
+    }
+
+    fn connect_through_the_daemon(self) -> Option<UnixStream> {
+        let (daemon, (ours, theirs)) =
+            (Channel::dial(RUNTIME_FOLDER.get()?).ok()?, UnixStream::pair().ok()?);
+        ours.set_write_timeout(Some(QUERY_TIMEOUT)).ok()?;
+        daemon.set_patience(Some(QUERY_TIMEOUT));
+        daemon
+            .send(&Call::Connect { process: self.0.own_name().ok()? }, Some(theirs.as_fd()))
+            .ok()?;
+        matches!(daemon.notice(), Ok(Notice::Granted(()))).then_some(ours)
+    }
+
+    fn connect(self) -> Result<UnixStream, ClientError> {
+        let name = socket_name(self.0).map_err(|_| absence(self.0))?;
+        let stream = UnixStream::from(self.socket()?);
         // This also bounds the wait for a place in the listener's queue.
         stream.set_write_timeout(Some(QUERY_TIMEOUT))?;
-        stream.set_read_timeout(Some(TICK))?;
         let connect = |suffix: &str| {
             let address = SocketAddrUnix::new_abstract_name(format!("{name}{suffix}").as_bytes())?;
             rustix::io::retry_on_intr(|| rustix::net::connect(&stream, &address))
@@ -188,8 +224,6 @@ impl Client {
         if listener.cast_unsigned() != self.0.0 {
             return Err(io::Error::other("another process holds its name").into());
         }
-        // A refusal may close the socket before we have sent. It is still there to be read.
-        let _ = rustix::net::send(&stream, &line, SendFlags::NOSIGNAL);
         Ok(stream)
     }
 

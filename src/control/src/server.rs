@@ -5,7 +5,7 @@
 //! nor a running command delays that. Other requests get a thread each.
 
 use crate::{
-    VERSION,
+    Link, REDIAL, VERSION,
     access::{Access, Verdict},
     framing::{SILENCE, Versioned, encode},
     listener::Listener,
@@ -85,7 +85,7 @@ impl From<Reply> for Answer {
 }
 
 /// The listening socket.
-pub struct Server(Listener, Access);
+pub struct Server(Listener, Access, &'static Link);
 
 struct Pending {
     stream: UnixStream,
@@ -97,10 +97,11 @@ struct Pending {
 }
 
 impl Server {
-    /// Listens on this process's name.
-    pub fn bind() -> io::Result<Self> {
-        let access = Access::new()?;
-        Ok(Self(Listener::bind()?, access))
+    /// Listens on this process's name, and registers with the daemon if there is one.
+    pub fn bind(link: &'static Link) -> io::Result<Self> {
+        let (access, listener) = (Access::new()?, Listener::bind()?);
+        link.keep_up();
+        Ok(Self(listener, access, link))
     }
 
     /// The descriptor, which a forked child should close.
@@ -113,29 +114,48 @@ impl Server {
         let mut pending = VecDeque::new();
         loop {
             let streams = pending.iter().map(|p: &Pending| PollFd::new(&p.stream, PollFlags::IN));
-            let mut watched: Vec<_> =
-                streams.chain([PollFd::new(&self.0.socket, PollFlags::IN)]).collect();
-            let _ = poll(&mut watched, None);
-            let (mut accepted, mut room) = (self.0.accept(), None);
-            if accepted
-                .as_ref()
-                .is_err_and(|error| Errno::from_io_error(error) == Some(Errno::MFILE))
-            {
-                room = Some(make_room());
-                accepted = self.0.accept();
+            let daemon = self.2.keep_up();
+            let sockets =
+                [self.0.socket.as_fd()].into_iter().chain(daemon.as_ref().map(|it| it.as_fd()));
+            let sockets = sockets.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN));
+            let mut watched = Vec::from_iter(streams.chain(sockets));
+            let _ =
+                poll(&mut watched, REDIAL.try_into().ok().filter(|_| daemon.is_none()).as_ref());
+            let is_ready = watched.last().is_some_and(|it| !it.revents().is_empty());
+            let is_knocking = !watched[pending.len()].revents().is_empty();
+            if is_knocking && let Err(error) = self.accept(&mut pending, make_room) {
+                std::mem::forget(daemon);
+                self.2.abandon();
+                return error;
             }
-            match accepted {
-                Ok(stream) => pending.extend(admit(stream, &self.1, room)),
-                Err(error) => match Errno::from_io_error(&error) {
-                    Some(Errno::AGAIN) => {}
-                    Some(Errno::BADF | Errno::NOTSOCK | Errno::INVAL) => return error,
-                    // Out of descriptors or memory, for now.
-                    _ => thread::sleep(Duration::from_millis(20)),
-                },
+            if let Some(daemon) = daemon.filter(|_| is_ready) {
+                // The kernel drops a descriptor that finds the table full.
+                let room = daemon.as_fd().try_clone_to_owned().is_err().then(make_room);
+                pending
+                    .extend(self.2.accept(&daemon).and_then(|stream| admit(stream, &self.1, room)));
             }
             pending = pending.into_iter().filter_map(|p| p.advance(handler, self)).collect();
             pending.drain(..pending.len().saturating_sub(MAX_PENDING));
         }
+    }
+
+    /// Takes a new connection. It fails only if the socket is broken.
+    fn accept(&mut self, pending: &mut VecDeque<Pending>, make_room: MakeRoom) -> io::Result<()> {
+        let (mut accepted, mut room) = (self.0.accept(), None);
+        if accepted.as_ref().is_err_and(|error| Errno::from_io_error(error) == Some(Errno::MFILE)) {
+            room = Some(make_room());
+            accepted = self.0.accept();
+        }
+        match accepted {
+            Ok(stream) => pending.extend(admit(stream, &self.1, room)),
+            Err(error) => match Errno::from_io_error(&error) {
+                Some(Errno::AGAIN) => {}
+                Some(Errno::BADF | Errno::NOTSOCK | Errno::INVAL) => return Err(error),
+                // Out of descriptors or memory, for now.
+                _ => thread::sleep(Duration::from_millis(20)),
+            },
+        }
+        Ok(())
     }
 }
 
@@ -156,7 +176,11 @@ fn admit(
 
 impl Pending {
     /// Reads what has come. Returns the connection if its request is not complete yet.
-    fn advance(mut self, handler: Handler, Server(listener, access): &mut Server) -> Option<Self> {
+    fn advance(
+        mut self,
+        handler: Handler,
+        Server(listener, access, link): &mut Server,
+    ) -> Option<Self> {
         let room = (MAX_REQUEST + 1 - self.line.len()) as u64;
         let read = (&self.stream).take(room).read_to_end(&mut self.line);
         let end = self.line.iter().position(|&byte| byte == b'\n');
@@ -177,7 +201,10 @@ impl Pending {
                 respond(&self.stream, self.caller, request, handler)
             }
             Ok(Request::StepAside) => match listener.take_name(true) {
-                Ok(()) => respond(&self.stream, self.caller, Request::StepAside, handler),
+                Ok(()) => {
+                    link.set_paused(true);
+                    respond(&self.stream, self.caller, Request::StepAside, handler)
+                }
                 Err(error) => {
                     refuse(&self.stream, format!("its socket cannot step aside: {error}"))
                 }

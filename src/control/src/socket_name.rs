@@ -24,7 +24,9 @@ pub enum Absence {
     #[error("it runs with GPUCKPT_DISABLE; restart it without that variable")]
     Disabled,
     /// Its socket is out of reach.
-    #[error("it is in another network namespace; run the command there (`nsenter -t PID -n`)")]
+    #[error(
+        "it is in another network namespace; run the command there (`nsenter -t PID -n`), or run `gpuckpt daemon` and share its runtime folder"
+    )]
     OtherNamespace,
     /// It has not called `cuInit`, or is a forked copy of a process that has.
     #[error("it has not started CUDA; try again once it uses the GPU, or see `gpuckpt list`")]

@@ -66,8 +66,12 @@ pub fn swap(out: &Side, back: &Side, list_gpus: ListGpus) -> Result<Swapped, Fai
 /// Ends with the arriving group running, and the other's memory released.
 fn exchange(leaving: &mut Others, arriving: &mut Others) -> Result<(), Failure> {
     arriving.admission.lock_gpus(&mut arriving.group, &[], false)?;
+    // A failure without a pid, as for lack of host memory, would be taken for the arriving group's.
+    let first = leaving.group.first();
+    let of_leavers = |failure: Failure| Failure { pid: failure.pid.or(first), ..failure };
     // Until it rests, an application can take any room.
-    let scratch = leaving.bring_to_rest()?.iter().map(|needs| needs.scratch_bytes).sum();
+    let scratch =
+        leaving.bring_to_rest().map_err(of_leavers)?.iter().map(|needs| needs.scratch_bytes).sum();
     let fit = measure(arriving)?.without(scratch);
     thread::scope(|scope| {
         let release = scope.spawn(|| leaving.down_to(Barrier::Released, false));

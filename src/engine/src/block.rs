@@ -31,7 +31,7 @@ pub(crate) struct Block {
     pub is_shared: bool,
     /// Whether the keeper has made the memory.
     pub is_foreign: bool,
-    /// Whether it has its bytes back from the image.
+    /// Whether it has the bytes that the image has: it has stayed on the GPU, or is back.
     pub is_filled: bool,
 }
 

@@ -24,4 +24,4 @@ pub use lifecycle::session::{Session, Spare};
 pub use lifecycle::{Lifecycle, Options};
 pub use memory::*;
 pub use obstacles::Obstacle;
-pub use progress::{LifecycleStatus, Report};
+pub use progress::{Absence, LifecycleStatus, Report};

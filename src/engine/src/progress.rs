@@ -1,10 +1,11 @@
 //! What the lifecycle is doing, readable at any time without waiting for it.
 
-use gpuckpt_cuda::Uuid;
+use gpuckpt_cuda::{Device, Uuid};
 use gpuckpt_protocol::{Phase, State};
 use gpuckpt_transfer::Traffic;
 use parking_lot::Mutex;
 use std::{
+    collections::BTreeMap,
     path::PathBuf,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
@@ -17,6 +18,17 @@ pub struct Report {
     pub traffic: Traffic,
     /// Each step, in order.
     pub phases: Vec<(Phase, Duration)>,
+}
+
+/// What has left one device.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Absence {
+    /// The memory that gpuckpt has released.
+    pub memory_bytes: u64,
+    /// Whether some of that needs the link to come back.
+    pub lacks_data: bool,
+    /// What the driver's restore needs.
+    pub context_bytes: u64,
 }
 
 /// The lifecycle at one moment.
@@ -40,6 +52,8 @@ pub struct LifecycleStatus {
     pub image_files: Vec<PathBuf>,
     /// The GPUs that its contexts have left.
     pub gpus: Vec<Uuid>,
+    /// What has left each device, as of the latest command's end.
+    pub absences: BTreeMap<Device, Absence>,
     /// The size of the host image, in use or kept.
     pub image_bytes: u64,
     /// Whether the keeper helped in the latest command that asked it, or why not.

@@ -1,6 +1,7 @@
 //! Linux plumbing that the library and the commands share.
 
 mod cores;
+mod guardian;
 mod helper;
 pub mod locks;
 mod memory;
@@ -9,6 +10,7 @@ pub mod proc_files;
 mod process;
 
 pub use cores::{cores, cores_on, has_cores_on, use_all_cores_of_the_process};
+pub use guardian::{GUARDIAN_COMMAND, Guarded, be_guardian};
 pub use helper::{in_helper, with_signals_blocked};
 pub use memory::{is_in_memory, memory_limits};
 pub use open_folder::{OpenFolder, Writer, open_output};

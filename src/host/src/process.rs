@@ -72,9 +72,20 @@ impl Target {
             .filter(|&start| start != 0)
     }
 
+    /// Its parent, unless that is in an outer pid namespace.
+    pub fn parent(self) -> Option<Self> {
+        self.status_field("PPid:")?.parse().ok().filter(|&pid| pid != 0).map(Self)
+    }
+
+    /// Under a bare `LD_PRELOAD`: whether it is the first process with the library, or a shell's job.
+    pub fn is_top_process(self) -> bool {
+        self.ids("NSpgid:").last() == self.ids("NSpid:").last()
+            || !self.parent().is_some_and(|parent| parent.is_preloaded().unwrap_or(false))
+    }
+
     /// `roots`, and every process that descends from one.
     pub fn with_descendants(roots: &BTreeSet<Self>) -> BTreeSet<Self> {
-        let parent = |child: Self| Some((child, Self(child.status_field("PPid:")?.parse().ok()?)));
+        let parent = |child: Self| Some((child, child.parent()?));
         let mut others: Vec<_> = all_processes().into_iter().flatten().filter_map(parent).collect();
         let mut found = roots.clone();
         while let Some(index) = others.iter().position(|(_, parent)| found.contains(parent)) {

@@ -4,11 +4,15 @@ use crate::{Defect, EXTENSION, Index, Origin, Reader, StoreError, Writer};
 use gpuckpt_cuda::Device;
 use rustix::rand::{GetRandomFlags, getrandom};
 use std::{
-    fs,
+    fs::{self, File},
     hash::{DefaultHasher, Hash, Hasher},
     io,
+    os::fd::AsRawFd,
     path::{Path, PathBuf},
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::{SystemTime, UNIX_EPOCH},
 };
 
@@ -34,6 +38,8 @@ pub(crate) fn new_id() -> Result<ImageId, StoreError> {
 pub(crate) struct ImageFile {
     pub path: PathBuf,
     pub origin: Origin,
+    /// What keeps the file once `path` no longer names it.
+    unlinked: Option<Arc<File>>,
 }
 
 impl ImageFile {
@@ -43,12 +49,25 @@ impl ImageFile {
         let created = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         let life = life().unwrap_or(u64::from_le_bytes(id.as_chunks().0[0]));
         let path = folder.join(format!("{pid}-{life:016x}-gpu{}.{EXTENSION}", device.0));
-        Ok(Self { path, origin: Origin { id, created, pid, device: device.0 } })
+        Ok(Self { path, origin: Origin { id, created, pid, device: device.0 }, unlinked: None })
     }
 
     /// The same file, after its folder has been moved.
     pub fn moved_to(&self, folder: &Path) -> Self {
-        Self { path: folder.join(self.path.file_name().unwrap_or_default()), origin: self.origin }
+        Self { path: folder.join(self.path.file_name().unwrap_or_default()), ..self.clone() }
+    }
+
+    pub fn is_unlinked(&self) -> bool {
+        self.unlinked.is_some()
+    }
+
+    pub fn unlink(&mut self) -> Result<(), StoreError> {
+        if !self.is_unlinked() {
+            let file =
+                File::open(&self.path).and_then(|it| fs::remove_file(&self.path).map(|()| it));
+            self.unlinked = Some(Arc::new(file.map_err(cannot_write(&self.path))?));
+        }
+        Ok(())
     }
 
     pub fn create(&self, index: &Index) -> Result<Open<'_, Writer>, StoreError> {
@@ -58,7 +77,9 @@ impl ImageFile {
 
     /// Fails unless it is the very file that was written.
     pub fn open(&self) -> Result<Open<'_, Reader>, StoreError> {
-        let file = Reader::open(&self.path).and_then(|reader| match reader.contents.origin {
+        let held = |file: &Arc<File>| format!("/proc/thread-self/fd/{}", file.as_raw_fd()).into();
+        let path = self.unlinked.as_ref().map_or_else(|| self.path.clone(), held);
+        let file = Reader::open(&path).and_then(|reader| match reader.contents.origin {
             origin if origin == self.origin => Ok(reader),
             origin => Err(Defect::Foreign(origin.pid)),
         });

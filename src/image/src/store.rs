@@ -46,6 +46,21 @@ impl ImageStore {
         self.file.as_ref().map(|file| &*file.path)
     }
 
+    /// Whether the image is in a file that has a name in `folder`.
+    pub fn lies_in(&self, folder: &Path) -> bool {
+        !self.is_unlinked() && self.file().and_then(Path::parent) == Some(folder)
+    }
+
+    /// Whether the image is in a file that has lost its name.
+    pub fn is_unlinked(&self) -> bool {
+        self.file.as_ref().is_some_and(ImageFile::is_unlinked)
+    }
+
+    /// Takes the name from the file, if there is one, so that it ends with the cycle or with the process.
+    pub fn unlink_file(&mut self) -> Result<(), StoreError> {
+        self.file.as_mut().map_or(Ok(()), ImageFile::unlink)
+    }
+
     /// The memfd, if the host memory is one.
     pub fn shared(&self) -> Option<&SharedBuffer> {
         self.memory.shared()

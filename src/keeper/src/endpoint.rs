@@ -1,19 +1,12 @@
 //! Where a user's keeper listens: a socket in the runtime folder, which containers can share.
 
 use crate::line::Line;
-use rustix::{
-    fs::{FlockOperation, Mode, OFlags, chmod, flock, open},
-    io::{Errno, retry_on_intr},
-    net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with},
-    process::geteuid,
-};
+use gpuckpt_control::SocketFile;
+use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 use std::{
-    fs, io,
-    os::{
-        fd::{AsRawFd, OwnedFd},
-        unix::net::{UnixListener, UnixStream},
-    },
+    io,
+    os::{fd::OwnedFd, unix::net::UnixListener},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -38,18 +31,11 @@ impl KeeperEndpoint {
 
     /// The path of its socket.
     pub fn socket(&self) -> PathBuf {
-        self.folder.join(self.name("sock"))
+        self.file().path()
     }
 
     pub(crate) fn connect(&self) -> Result<Line, String> {
-        let connected = self.with_socket(|path| {
-            let socket =
-                socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-            let (stream, address) = (UnixStream::from(socket), SocketAddrUnix::new(path)?);
-            // This also bounds the wait for a place in the listener's queue.
-            stream.set_write_timeout(Some(SILENCE))?;
-            Ok(retry_on_intr(|| connect(&stream, &address)).map(|()| stream)?)
-        });
+        let connected = self.file().connect(SILENCE);
         let line =
             connected.map(|stream| Line::new(stream, "the keeper")).map_err(|error| match error
                 .kind()
@@ -67,20 +53,8 @@ impl KeeperEndpoint {
 
     /// Also returns the lock that keeps a second keeper away.
     pub(crate) fn listen(&self) -> Result<(UnixListener, OwnedFd), String> {
-        let listening = || {
-            gpuckpt_host::locks::make_runtime_folder(&self.folder)?;
-            let flags = OFlags::CREATE | OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOFOLLOW;
-            let lock = open(self.folder.join(self.name("lock")), flags, Mode::RUSR | Mode::WUSR)?;
-            flock(&lock, FlockOperation::NonBlockingLockExclusive)?;
-            self.with_socket(|path| {
-                let _ = fs::remove_file(path);
-                let listener = UnixListener::bind(path)?;
-                chmod(path, Mode::RUSR | Mode::WUSR)?;
-                Ok((listener, lock))
-            })
-        };
-        listening().map_err(|error: io::Error| match Errno::from_io_error(&error) {
-            Some(Errno::WOULDBLOCK) => "this user's keeper already runs; see `gpuckpt keeper status`".into(),
+        self.file().listen(0o600).map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => "this user's keeper already runs; see `gpuckpt keeper status`".into(),
             _ => format!(
                 "cannot listen on {:?}: {error}; set GPUCKPT_RUNTIME_DIR to a folder that all can write to",
                 self.socket()
@@ -88,13 +62,7 @@ impl KeeperEndpoint {
         })
     }
 
-    fn name(&self, extension: &str) -> String {
-        format!("keeper-{}.{extension}", self.user)
-    }
-
-    /// Runs `work` on a path to the socket that fits in an address, however long the folder's is.
-    fn with_socket<T>(&self, work: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
-        let folder = open(&self.folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        work(format!("/proc/self/fd/{}/{}", folder.as_raw_fd(), self.name("sock")).as_ref())
+    fn file(&self) -> SocketFile<'_> {
+        SocketFile { folder: &self.folder, service: "keeper", user: self.user }
     }
 }

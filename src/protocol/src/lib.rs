@@ -19,6 +19,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod daemon;
 mod failure;
 mod lifecycle;
 mod messages;

@@ -2,7 +2,10 @@
 
 use crate::{Failure, Inspection, Needs, Status};
 use serde::{Deserialize, Serialize};
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
+
+/// The share in [`Suspend::keep`] that stands for all of the memory.
+pub const WHOLE_SHARE: u64 = 1_000_000;
 
 /// What a controller asks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,6 +79,10 @@ pub struct Suspend {
     pub force: bool,
     /// The folder that the image goes to.
     pub to: Option<PathBuf>,
+    /// The image goes to a file in `GPUCKPT_SPILL_DIR` that has no name, and so ends with the cycle.
+    pub spill: bool,
+    /// With `keep_context`: the millionths of its memory that may stay on each GPU, by UUID.
+    pub keep: BTreeMap<String, u64>,
     /// Drop the memory that is marked as discardable.
     pub discard: bool,
     /// Resume at the next call that needs the GPU.

@@ -43,6 +43,18 @@ pub struct Status {
     pub context_kept: bool,
     /// Whether it is suspended until its next call that needs the GPU.
     pub wakes: bool,
+    /// The driver calls that are held at its gate.
+    pub waiting_calls: u32,
+    /// Whether a call waits for room on a GPU, to allocate or to come back.
+    pub waits_for_room: bool,
+    /// For how long it has given its GPUs no work. `None` unless it watches for that.
+    pub idle_ms: Option<u64>,
+    /// `GPUCKPT_NAME`.
+    pub name: Option<String>,
+    /// `None` unless it lets the daemon move it.
+    pub sharing: Option<Sharing>,
+    /// Its part of each GPU that it has used.
+    pub holdings: Vec<Holding>,
     /// The processes that it has left the GPU with, by their pids in its own namespace.
     pub party: Option<Vec<u32>>,
     /// The memory that is marked as discardable.
@@ -97,6 +109,47 @@ impl Status {
             _ => "The process is suspended, and can be resumed",
         }
     }
+}
+
+/// The terms on which a process shares its GPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sharing {
+    /// From 0 to [`Self::MAX_PRIORITY`].
+    pub priority: u32,
+    /// Whether its marked memory is dropped when it yields.
+    pub discards: bool,
+    /// Whether its contexts must stay on the GPU.
+    pub keeps_context: bool,
+}
+
+impl Sharing {
+    /// The highest priority.
+    pub const MAX_PRIORITY: u32 = 9;
+}
+
+/// What sharing processes leave free of a GPU with this capacity. The driver takes memory that no hook
+/// sees, as when a launch loads a kernel, and a suspend takes some to compress.
+pub fn headroom(capacity: u64) -> u64 {
+    (capacity / 64).min(256 << 20)
+}
+
+/// A process's part of one GPU.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Holding {
+    /// The GPU's UUID.
+    pub gpu: String,
+    /// The memory that gpuckpt moves.
+    pub tracked_bytes: u64,
+    /// The part of it that is on the GPU.
+    pub resident_bytes: u64,
+    /// An estimate of what only the driver's checkpoint frees. It is 0 after that.
+    pub context_bytes: u64,
+    /// What a resume needs.
+    pub missing_bytes: u64,
+    /// Whether some memory has left that was neither discarded nor nearly all zeros.
+    pub lacks_data: bool,
 }
 
 /// Whether a process uses the keeper.

@@ -3,8 +3,11 @@
 use crate::base::{say, signal_name::Signal};
 use gpuckpt_engine::{Config, KeepImage, Remap};
 use gpuckpt_host::Target;
-use gpuckpt_protocol::{Suspend, units};
-use rustix::process::{Pid, getppid};
+use gpuckpt_protocol::{
+    Sharing, Suspend,
+    daemon::{MAX_NAME, Registration},
+    units,
+};
 use std::{path::PathBuf, sync::LazyLock, time::Duration};
 use tracing::level_filters::LevelFilter;
 
@@ -28,8 +31,15 @@ pub struct Settings {
     pub check_room: bool,
     /// How long without work suspends the process.
     pub idle: Option<Duration>,
-    /// Whether resumes use the keeper.
-    pub keeper: bool,
+    /// Whether resumes use the keeper, if the user has said.
+    keeper: Option<bool>,
+    /// Whether the daemon may move the process, and moves others for it.
+    share: bool,
+    priority: u32,
+    /// What reports call the process.
+    pub name: Option<String>,
+    /// Where its image goes when the host runs short of memory.
+    pub spill_dir: PathBuf,
     pub runtime_dir: PathBuf,
     /// The process whose signals are for its descendants too.
     launcher: Option<u32>,
@@ -41,6 +51,22 @@ impl Settings {
     /// How the suspend signal and an idle suspend leave the GPU.
     pub fn suspend(&self) -> Suspend {
         Suspend { keep_context: self.keep_context, discard: self.discard, ..Suspend::default() }
+    }
+
+    pub fn uses_keeper(&self) -> bool {
+        self.keeper.unwrap_or(self.share)
+    }
+
+    /// `None` unless the process shares its GPUs.
+    pub fn sharing(&self) -> Option<Sharing> {
+        let Self { priority, discard, keep_context, .. } = *self;
+        self.share.then_some(Sharing { priority, discards: discard, keeps_context: keep_context })
+    }
+
+    /// What the daemon is told.
+    pub fn registration(&self) -> Registration {
+        let (launcher, name) = (self.launcher, self.name.clone());
+        Registration { launcher, name, sharing: self.sharing(), uses_keeper: self.uses_keeper() }
     }
 
     /// Whether this process's signals are for its descendants too.
@@ -62,7 +88,11 @@ impl Default for Settings {
             hide_multicast: false,
             check_room: true,
             idle: None,
-            keeper: false,
+            keeper: None,
+            share: false,
+            priority: 0,
+            name: None,
+            spill_dir: "/var/tmp".into(),
             runtime_dir: gpuckpt_host::locks::RUNTIME_FOLDER.into(),
             launcher: None,
             log: LevelFilter::WARN,
@@ -143,7 +173,19 @@ const VARIABLES: &[(&str, Reader)] = &[
         settings.idle = time.or(is_off.then_some(None)).ok_or("off or a time from 100ms to 24h")?;
         Ok(())
     }),
-    ("KEEPER", |settings, value| units::switch(value).map(|on| settings.keeper = on)),
+    ("KEEPER", |settings, value| units::switch(value).map(|on| settings.keeper = Some(on))),
+    ("SHARE", |settings, value| units::switch(value).map(|on| settings.share = on)),
+    ("PRIORITY", |settings, value| {
+        let priority = value.parse().ok().filter(|it| *it <= Sharing::MAX_PRIORITY);
+        settings.priority = priority.ok_or("a number from 0 to 9")?;
+        Ok(())
+    }),
+    ("NAME", |settings, value| {
+        let name = Some(value).filter(|it| it.len() <= MAX_NAME);
+        settings.name = Some(name.ok_or("a text of at most 256 bytes")?.into());
+        Ok(())
+    }),
+    ("SPILL_DIR", |settings, value| folder(value).map(|path| settings.spill_dir = path)),
     ("STORE", |settings, value| folder(value).map(|path| settings.engine.copy.store = Some(path))),
     ("RUNTIME_DIR", |settings, value| folder(value).map(|path| settings.runtime_dir = path)),
     ("LAUNCHER", |settings, value| {
@@ -162,6 +204,7 @@ const VARIABLES: &[(&str, Reader)] = &[
     // The command reads these.
     ("LIB", |_, _| Ok(())),
     ("CRIU", |_, _| Ok(())),
+    ("API_KEY", |_, _| Ok(())),
 ];
 
 /// The processes of one server need not have the same working folder.
@@ -176,21 +219,15 @@ pub fn get() -> &'static Settings {
         let (mut settings, complaints) =
             read(std::env::vars_os().map(|(name, value)| (text(name), text(value))));
         complaints.into_iter().for_each(say);
-        if settings.launcher.is_none() && settings.signals_at_load && is_top_process() {
+        if settings.launcher.is_none()
+            && settings.signals_at_load
+            && Target(std::process::id()).is_top_process()
+        {
             settings.launcher = Some(std::process::id());
         }
         settings
     });
     &SETTINGS
-}
-
-/// Under a bare `LD_PRELOAD`: whether this process is the first with the library, or a shell's job.
-fn is_top_process() -> bool {
-    let is_preloaded = |parent: Pid| Target(parent.as_raw_pid().cast_unsigned()).is_preloaded();
-    // The group's leader has no pid here if it is in an outer namespace, as has the parent.
-    let group = Target(std::process::id()).status_field("NSpgid:").unwrap_or_default();
-    group.split_whitespace().last() == Some(&std::process::id().to_string())
-        || !getppid().is_some_and(|parent| is_preloaded(parent).unwrap_or(false))
 }
 
 fn read(variables: impl Iterator<Item = (String, String)>) -> (Settings, Vec<String>) {
@@ -261,6 +298,10 @@ mod tests {
             ("IGNORE_RDMA", "1"),
             ("CHECK_ROOM", "Off"),
             ("KEEPER", "On"),
+            ("SHARE", "yes"),
+            ("PRIORITY", " 3\r"),
+            ("NAME", "'My model'"),
+            ("SPILL_DIR", "/spill"),
             ("IDLE", "5 min"),
             ("RUNTIME_DIR", "'/Run/my locks'\r"),
             ("LAUNCHER", "7"),
@@ -292,7 +333,11 @@ mod tests {
             discard: true,
             check_room: false,
             idle: Some(Duration::from_secs(300)),
-            keeper: true,
+            keeper: Some(true),
+            share: true,
+            priority: 3,
+            name: Some("My model".into()),
+            spill_dir: "/spill".into(),
             runtime_dir: "/Run/my locks".into(),
             launcher: Some(7),
             log: LevelFilter::DEBUG,

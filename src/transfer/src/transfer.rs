@@ -75,7 +75,7 @@ impl Transfer {
         copied: &AtomicU64,
     ) -> Result<(), TransferError> {
         let Buffers { store, ring, .. } = buffers;
-        if store.file().and_then(Path::parent) == Some(folder) {
+        if store.lies_in(folder) {
             return Ok(store.find_file(None)?);
         }
         let size = self.index.tile_size;

@@ -16,7 +16,15 @@ const CARDS: usize = 4;
 
 static FOLDER: LazyLock<Option<PathBuf>> =
     LazyLock::new(|| std::env::var_os("SIMCUDA_CARDS").map(PathBuf::from));
-static CARD_OF_DEVICE: Mutex<[usize; DEVICES as usize]> = Mutex::new([0, 1]);
+/// The indices in `CUDA_VISIBLE_DEVICES` choose the cards. It hides no device.
+static CARD_OF_DEVICE: LazyLock<Mutex<[usize; DEVICES as usize]>> = LazyLock::new(|| {
+    let list = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
+    let named = Vec::from_iter(list.split(',').flat_map(str::parse).filter(|card| *card < CARDS));
+    let cards = Vec::from_iter(
+        named.iter().copied().chain((0..CARDS).filter(|card| !named.contains(card))),
+    );
+    Mutex::new([cards[0], cards[1]])
+});
 
 pub fn card_of(device: Device) -> usize {
     CARD_OF_DEVICE.lock()[device.0 as usize]

@@ -1,7 +1,7 @@
 //! The command line.
 
 use crate::values::{
-    DeviceMap, Pids, Source, device_map, path, pid, pids, size, source, timeout, url,
+    DeviceMap, Pids, Source, address, device_map, path, pid, pids, size, source, timeout, url,
 };
 use clap::{
     Args, CommandFactory, Parser, Subcommand,
@@ -11,7 +11,7 @@ use clap_complete::Shell;
 use gpuckpt_coordinator::{Choice, choose};
 use gpuckpt_host::Target;
 use gpuckpt_protocol::Suspend;
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::{ffi::OsString, net::SocketAddr, path::PathBuf, time::Duration};
 
 const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed with the process unharmed, 2 wrong usage, \
     3 the process was harmed.";
@@ -44,7 +44,9 @@ impl Arguments {
             words[place].extend(["=".as_ref(), &*time]);
             Self::try_parse_from(words).ok()
         });
-        joined.filter(|it| !matches!(it.command, Command::Run { .. })).unwrap_or_else(Self::parse)
+        joined
+            .filter(|it| !matches!(it.command, Command::Run { .. } | Command::Guardian { .. }))
+            .unwrap_or_else(Self::parse)
     }
 }
 
@@ -138,7 +140,21 @@ pub enum Command {
         #[arg(value_parser = url)]
         url: String,
     },
-    /// Run the daemon that uploads while the driver restores, or talk to it
+    /// Serve many models behind one OpenAI-compatible endpoint, also if they do not fit together
+    Serve {
+        /// The models, and how to start each
+        #[arg(value_name = "MODELS.TOML", value_parser = path())]
+        file: PathBuf,
+    },
+    /// Share the GPUs between the programs that run with GPUCKPT_SHARE=1, and reach into containers
+    Daemon(DaemonArguments),
+    /// Show who holds each GPU, who waits, and the daemon's latest moves
+    Top {
+        /// Print it once, also on a terminal
+        #[arg(long)]
+        once: bool,
+    },
+    /// Run the service that uploads while the driver restores, or talk to it
     Keeper(KeeperArguments),
     /// Look at image files; needs no GPU
     #[command(subcommand)]
@@ -148,7 +164,11 @@ pub enum Command {
     /// Check this machine, and say what to expect of it
     Doctor,
     /// Suspend, resume and check a small program; works without a GPU
-    Demo,
+    Demo {
+        /// Show three programs that share a GPU on which only one fits
+        #[arg(long)]
+        share: bool,
+    },
     /// Print the value for LD_PRELOAD
     LibPath,
     /// Print the completions for a shell
@@ -158,8 +178,28 @@ pub enum Command {
     },
     #[command(hide = true)]
     DemoProgram { mebibytes: usize },
+    #[command(hide = true)]
+    DemoServer,
+    #[command(name = gpuckpt_host::GUARDIAN_COMMAND, hide = true)]
+    Guardian { words: Vec<OsString> },
     #[command(name = gpuckpt_snapshot::PARENT_COMMAND, hide = true)]
     Parent,
+}
+
+#[derive(Args)]
+pub struct DaemonArguments {
+    /// The least time that a busy program keeps its GPU while others wait
+    #[arg(long, value_name = "TIME", value_parser = timeout, default_value = "5s")]
+    pub turn: Duration,
+    /// The host memory that images may take before some go to the disk [default: all but a tenth]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub host_budget: Option<u64>,
+    /// Serve Prometheus's metrics over HTTP, such as on 127.0.0.1:9464
+    #[arg(long, value_name = "ADDRESS", value_parser = address)]
+    pub metrics: Option<SocketAddr>,
+    /// Run no keeper, which takes about 400 MiB of each GPU and makes resumes quicker
+    #[arg(long)]
+    pub no_keeper: bool,
 }
 
 #[derive(Args)]
@@ -210,7 +250,17 @@ impl Leaving {
         let Self { keep_context, discard, wake, ignore_rdma, force, .. } = *self;
         let (to, timeout_ms) = (self.to.clone(), milliseconds(self.timeout));
         let trace = self.tracing.trace.is_some();
-        Suspend { keep_context, timeout_ms, ignore_rdma, force, to, discard, wake, trace }
+        Suspend {
+            keep_context,
+            timeout_ms,
+            ignore_rdma,
+            force,
+            to,
+            discard,
+            wake,
+            trace,
+            ..Suspend::default()
+        }
     }
 }
 

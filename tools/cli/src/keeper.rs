@@ -4,20 +4,15 @@ use crate::{
     Output,
     arguments::{KeeperArguments, KeeperCommand},
     images, render,
+    service::{become_a_service, runtime_folder},
 };
-use gpuckpt_host::Target;
 use gpuckpt_keeper::{Booking, KeeperEndpoint, Status};
 use gpuckpt_protocol::{
     Failure,
-    units::{self, Bytes, plain},
+    units::{Bytes, plain},
 };
 use serde_json::json;
-use std::{
-    env,
-    os::unix::process::CommandExt,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::path::{Path, PathBuf};
 
 pub fn execute(KeeperArguments { budget, command }: KeeperArguments) -> Result<Output, Failure> {
     let status = match command {
@@ -41,24 +36,8 @@ pub fn own_endpoint() -> Result<KeeperEndpoint, String> {
     runtime_folder().map(|folder| KeeperEndpoint::own(&folder))
 }
 
-pub fn runtime_folder() -> Result<PathBuf, String> {
-    let value = env::var("GPUCKPT_RUNTIME_DIR").unwrap_or_default();
-    match units::unquote(&value) {
-        "" => Ok(gpuckpt_host::locks::RUNTIME_FOLDER.into()),
-        folder if folder.starts_with('/') => Ok(folder.into()),
-        _ => Err(format!("GPUCKPT_RUNTIME_DIR={value:?} is not an absolute path")),
-    }
-}
-
 fn serve(budget: Option<u64>) -> Result<Status, String> {
-    // An image that sets LD_PRELOAD for everything would put the keeper behind the hooks.
-    let own = Target(std::process::id());
-    if own.is_preloaded().unwrap_or(false) && !own.is_disabled() {
-        let mut again = Command::new(env::current_exe().unwrap_or_default());
-        let error = again.args(env::args_os().skip(1)).env("GPUCKPT_DISABLE", "1").exec();
-        return Err(format!("cannot start again with GPUCKPT_DISABLE=1: {error}"));
-    }
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).without_time().init();
+    become_a_service()?;
     match gpuckpt_keeper::serve(&own_endpoint()?, budget)? {}
 }
 

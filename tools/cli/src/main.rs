@@ -2,8 +2,8 @@
 
 mod arguments;
 mod changes;
+mod daemon;
 mod demo;
-mod demo_program;
 mod doctor;
 mod images;
 mod installation;
@@ -14,7 +14,10 @@ mod nvml;
 mod processes;
 mod progress;
 mod render;
+mod serve;
+mod service;
 mod snapshots;
+mod top;
 mod trace;
 mod values;
 
@@ -23,7 +26,7 @@ use changes::change;
 use gpuckpt_control::Client;
 use gpuckpt_protocol::{Failure, Request, Resume, units};
 use gpuckpt_snapshot::SignalForwarder;
-use processes::{all_processes, choose, failure, list, one_or_all};
+use processes::{choose, failure, list, one_or_all};
 use serde_json::{Value, json};
 use std::{io::Write, process::ExitCode};
 
@@ -52,6 +55,9 @@ fn main() -> ExitCode {
         return ExitCode::from(u8::from(done.is_err()));
     }
     let Arguments { json, command } = Arguments::read();
+    if let Ok(folder) = service::runtime_folder() {
+        gpuckpt_control::reach_through_the_daemon_in(folder);
+    }
     // A reader that has gone away, such as `head`, is no failure.
     let print = |text: &dyn std::fmt::Display| drop(writeln!(std::io::stdout(), "{text}"));
     let mut ending = Ending::Exit(0);
@@ -125,20 +131,25 @@ fn execute(command: Command, is_json: bool, ending: &mut Ending) -> Result<Outpu
         Command::Push { folder, url } => snapshots::push(folder, &url),
         Command::Image(Image::Info { path }) => images::describe(&path, false),
         Command::Image(Image::Verify { path }) => images::describe(&path, true),
-        Command::Metrics => {
-            let keeper = keeper::own_endpoint().and_then(|place| place.status()).ok();
-            let text = metrics::render(&all_processes()?, keeper)
-                .map_err(|error| refusal(error.into()))?;
-            Ok(text.trim_end().to_owned().into())
+        Command::Metrics => Ok(metrics::collect()?.trim_end().to_owned().into()),
+        Command::Serve { file } => {
+            serve::run(&file).map(|()| "stopped".to_owned().into()).map_err(Failure::refusal)
+        }
+        Command::Daemon(arguments) => match daemon::run(arguments).map_err(Failure::refusal)? {},
+        Command::Top { once } => top::run(once || is_json).map_err(Failure::refusal),
+        Command::Guardian { words } => {
+            let code = gpuckpt_host::be_guardian(&words).map_err(|error| refusal(error.into()))?;
+            std::process::exit(code.into())
         }
         Command::Doctor => {
             let (output, has_problem) = doctor::examine();
             *ending = Ending::Exit(has_problem.into());
             Ok(output)
         }
-        Command::Demo => demo::run(is_json).map_err(refusal),
+        Command::Demo { share } => demo::run(share, is_json).map_err(refusal),
+        Command::DemoServer => demo::programs::serve().map(Output::from).map_err(refusal),
         Command::DemoProgram { mebibytes } => {
-            demo_program::run(mebibytes).map(Output::from).map_err(refusal)
+            demo::programs::hold(mebibytes).map(Output::from).map_err(refusal)
         }
         Command::LibPath => launch::library_path().map(Output::from).map_err(Failure::refusal),
         Command::Completions { shell } => Ok(arguments::completions(shell).into()),

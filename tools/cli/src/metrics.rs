@@ -1,7 +1,15 @@
-//! `gpuckpt metrics`: the processes and the keeper, in Prometheus's text format.
+//! `gpuckpt metrics`: the processes, the keeper and the daemon, in Prometheus's text format.
 
+use crate::{
+    keeper,
+    processes::{Found, all_processes},
+    top,
+};
 use gpuckpt_host::Target;
-use gpuckpt_protocol::{State, Status, Timing};
+use gpuckpt_protocol::{
+    Failure, State, Status, Timing,
+    daemon::{Call, Notice},
+};
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result, TextEncoder};
 
 const STATES: [State; 5] =
@@ -10,7 +18,11 @@ const STATES: [State; 5] =
 /// A metric's name after `gpuckpt_`, its help, and its value.
 type Figure<T> = (&'static str, &'static str, fn(&T) -> u64);
 
-const OF_A_PROCESS: [Figure<Status>; 7] = [
+const OF_A_PROCESS: [Figure<Status>; 9] = [
+    ("waiting_calls", "The driver calls that are held at its gate.", |now| {
+        now.waiting_calls.into()
+    }),
+    ("waits_for_room", "1 if a call waits for room on a GPU.", |now| now.waits_for_room.into()),
     ("tracked_bytes", "The device memory that gpuckpt moves.", |now| now.tracked_bytes),
     ("driver_bytes", "The allocations that are left to the driver.", |now| now.driver_bytes),
     ("discardable_bytes", "The memory that is marked as discardable.", |now| now.discardable_bytes),
@@ -29,8 +41,22 @@ const OF_A_COMMAND: [Figure<Timing>; 3] = [
     ("last_sent_bytes", "What crossed the link.", |last| last.sent_bytes),
 ];
 
+/// All that the caller may see.
+pub fn collect() -> std::result::Result<String, Failure> {
+    let keeper = keeper::own_endpoint().and_then(|place| place.status()).ok();
+    let daemons =
+        if let Ok(Notice::Metrics(text)) = top::ask(&Call::Metrics) { Some(text) } else { None };
+    let text = render(&all_processes()?, keeper, daemons.is_some());
+    Ok(text.map_err(|error| Failure::refusal(error.to_string()))? + &daemons.unwrap_or_default())
+}
+
 /// `keeper` is `None` if the user has none.
-pub fn render(processes: &[Status], keeper: Option<gpuckpt_keeper::Status>) -> Result<String> {
+fn render(
+    found: &[Found],
+    keeper: Option<gpuckpt_keeper::Status>,
+    has_daemon: bool,
+) -> Result<String> {
+    let processes = Vec::from_iter(found.iter().filter_map(|(_, status)| status.as_ref().ok()));
     let registry = Registry::new_custom(Some("gpuckpt".into()), None)?;
     let gauge = |name: &str, help: &str, labels: &[&str]| {
         let gauge = GaugeVec::new(Opts::new(name, help), labels)?;
@@ -41,6 +67,11 @@ pub fn render(processes: &[Status], keeper: Option<gpuckpt_keeper::Status>) -> R
     };
     single("processes", "The processes that can be suspended.", processes.len() as u64)?;
     single("keeper_up", "1 if the user's keeper answers.", keeper.is_some().into())?;
+    single("daemon_up", "1 if a daemon answers.", has_daemon.into())?;
+    let answers = gauge("answers", "0 if the process is stopped or out of reach.", &["pid"])?;
+    for (target, status) in found {
+        answers.with_label_values(&[target.0.to_string()]).set(f64::from(status.is_ok()));
+    }
     if let Some(keeper) = keeper {
         let (pinned, on_gpus) = (keeper.images.iter(), keeper.gpus.iter());
         single(
@@ -56,7 +87,7 @@ pub fn render(processes: &[Status], keeper: Option<gpuckpt_keeper::Status>) -> R
         )?;
     }
 
-    let processes = Vec::from_iter(processes.iter().map(|now| (now.pid.to_string(), now)));
+    let processes = Vec::from_iter(processes.into_iter().map(|now| (now.pid.to_string(), now)));
     let info = gauge("process_info", "Always 1, with the program's name.", &["pid", "program"])?;
     let state = gauge("state", "1 for the state that the process is in.", &["pid", "state"])?;
     let cycles = CounterVec::new(

@@ -1,7 +1,7 @@
 //! Asks NVML for the room on the GPUs, and for a process's total, which has memory that no hook sees.
 
 use gpuckpt_coordinator::Gpu;
-use gpuckpt_protocol::{Failure, Inspection, State};
+use gpuckpt_protocol::{Failure, Inspection, State, daemon::Card};
 use gpuckpt_snapshot::Machine;
 use nvml_wrapper::{Device, Nvml, enums::device::UsedGpuMemory, error::NvmlError};
 
@@ -9,12 +9,34 @@ fn open() -> Result<Nvml, NvmlError> {
     Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init()
 }
 
+pub fn hold_open() -> Result<Nvml, String> {
+    open().map_err(explain)
+}
+
 /// A [`gpuckpt_coordinator::ListGpus`].
 pub fn list_gpus(uuids: &[String]) -> Result<Vec<Gpu>, String> {
+    let gpu =
+        |Card { index, uuid, name, free_bytes, .. }| Gpu { index, uuid, name, free: free_bytes };
+    Ok(find_cards(uuids)?.into_iter().map(gpu).collect())
+}
+
+pub fn list_cards() -> Result<Vec<Card>, String> {
+    find_cards(&[])
+}
+
+/// Those with these UUIDs, or without any all.
+fn find_cards(uuids: &[String]) -> Result<Vec<Card>, String> {
     let describe = |device: Result<Device, NvmlError>| {
         let device = device?;
-        let free = device.memory_info()?.free;
-        Ok(Gpu { index: device.index()?, uuid: device.uuid()?, name: device.name()?, free })
+        let (memory, index, uuid, name) =
+            (device.memory_info()?, device.index()?, device.uuid()?, device.name()?);
+        Ok(Card {
+            index,
+            uuid,
+            name,
+            total_bytes: memory.total - memory.reserved,
+            free_bytes: memory.free,
+        })
     };
     let gpus = open().and_then(|nvml| match uuids {
         [] => {

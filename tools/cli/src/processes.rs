@@ -17,33 +17,44 @@ pub fn one_or_all(targets: &Targets, statuses: &[Status]) -> Value {
     if targets.tree || targets.pids.len() > 1 { json!(statuses) } else { json!(statuses.first()) }
 }
 
-/// Those that can be suspended.
-pub fn all_processes() -> Result<Vec<Status>, Failure> {
+/// A process that uses CUDA under the library, with its status or the reason why it gives none.
+pub type Found = (Target, Result<Status, String>);
+
+/// Those that the caller may control.
+pub fn all_processes() -> Result<Vec<Found>, Failure> {
     let targets = gpuckpt_host::preloaded_processes()
         .map_err(|error| Failure::refusal(format!("cannot read /proc: {error}")))?;
-    let mut statuses = Vec::new();
-    for target in targets {
-        match Client::new(target.0).status() {
-            Ok(status) => statuses.push(status),
-            Err(ClientError::Absent(Absence::NoCuda | Absence::NoProcess | Absence::Disabled)) => {}
-            Err(error) => eprintln!("gpuckpt: process {}: {error}", target.0),
+    let ask = |target: Target| {
+        // A question to a stopped process would only end with its timeout.
+        let status = match target.is_served() {
+            false => return None,
+            true if target.is_stopped() => Err(ClientError::Silent),
+            true => Client::new(target.0).status(),
+        };
+        match status {
+            Err(
+                ClientError::Absent(Absence::NoCuda | Absence::NoProcess | Absence::Disabled)
+                | ClientError::Ended,
+            ) => None,
+            status => Some((target, status.map_err(|error| error.to_string()))),
         }
-    }
-    Ok(statuses)
+    };
+    Ok(targets.into_iter().filter_map(ask).collect())
 }
 
 pub fn list() -> Result<Output, Failure> {
-    let with_command = |status: Status| {
-        let command = Target(status.pid).command_line();
-        (status, command)
-    };
-    let rows = Vec::from_iter(all_processes()?.into_iter().map(with_command));
-    let entry = |(status, command): &(_, String)| {
-        let mut entry = json!(status);
-        entry["command"] = json!(command);
+    let found = all_processes()?;
+    let entry = |(target, status): &Found| {
+        let mut entry =
+            json!(status.clone().unwrap_or(Status { pid: target.0, ..Status::default() }));
+        if let Err(why) = status {
+            eprintln!("gpuckpt: process {}: {why}", target.0);
+            (entry["state"], entry["last_error"]) = (json!("unreachable"), json!(why));
+        }
+        entry["command"] = json!(target.command_line());
         entry
     };
-    Ok(Output { text: render::list(&rows), json: rows.iter().map(entry).collect() })
+    Ok(Output { text: render::list(&found), json: found.iter().map(entry).collect() })
 }
 
 pub fn failure(pid: u32, error: ClientError) -> Failure {

@@ -1,6 +1,7 @@
 //! Results as text for people.
 
 use crate::nvml::Usage;
+use gpuckpt_host::Target;
 use gpuckpt_protocol::{
     Allocation, Inspection, KeeperUse, State, Status, Timing, Trigger,
     units::{Bytes, plain},
@@ -38,6 +39,21 @@ pub fn status(status: &Status) -> String {
     rows.extend(
         (status.discardable_bytes > 0)
             .then(|| ("discardable", Bytes(status.discardable_bytes).to_string())),
+    );
+    rows.extend(
+        (status.waiting_calls > 0).then(|| ("calls at the gate", status.waiting_calls.to_string())),
+    );
+    rows.extend(status.name.as_deref().map(|name| ("name", plain(name))));
+    rows.extend(
+        status
+            .sharing
+            .map(|sharing| ("shares its GPUs", format!("with priority {}", sharing.priority))),
+    );
+    rows.extend(status.idle_ms.map(|ms| ("no work for", format!("{:.1} s", ms as f64 / 1e3))));
+    let resident: u64 = status.holdings.iter().map(|holding| holding.resident_bytes).sum();
+    rows.extend(
+        (status.context_kept && resident > 0)
+            .then(|| ("still on the GPU", Bytes(resident).to_string())),
     );
     rows.extend(status.image_files.iter().map(|file| ("image file", plain(file))));
     for (label, last) in
@@ -96,15 +112,22 @@ pub fn inspection(inspection: &Inspection, usage: Option<Usage>) -> String {
     lines.join("\n")
 }
 
-pub fn list(rows: &[(Status, String)]) -> String {
+pub fn list(rows: &[(Target, Result<Status, String>)]) -> String {
     if rows.is_empty() {
         return "No process is using CUDA under gpuckpt. Start one with `gpuckpt run -- COMMAND`."
             .into();
     }
     let mut lines = vec![format!("{:>8}  {:28}{:>12}  COMMAND", "PID", "STATE", "MEMORY")];
-    for (status, command) in rows {
-        let (state, size) = (state(status), Bytes(status.tracked_bytes));
-        lines.push(format!("{:>8}  {state:28}{size:>12}  {}", status.pid, plain(command)));
+    for (target, status) in rows {
+        let (state, size) = match status {
+            Ok(status) => (state(status), Bytes(status.tracked_bytes).to_string()),
+            Err(_) => ("unreachable".into(), "-".into()),
+        };
+        lines.push(format!(
+            "{:>8}  {state:28}{size:>12}  {}",
+            target.0,
+            plain(&target.command_line())
+        ));
     }
     lines.join("\n")
 }
@@ -112,6 +135,7 @@ pub fn list(rows: &[(Status, String)]) -> String {
 fn state(status: &Status) -> String {
     match &status.phase {
         Some(phase) => format!("{} ({phase})", status.state),
+        None if status.waits_for_room => format!("{} (waits for room)", status.state),
         None if status.wakes => format!("{} (wakes)", status.state),
         None if status.context_kept => format!("{} (context kept)", status.state),
         None => status.state.to_string(),

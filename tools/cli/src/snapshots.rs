@@ -1,8 +1,8 @@
 //! `gpuckpt snapshot`, `restore` and `push`.
 
 use crate::{
-    Output, arguments::RestoreArguments, changes::carry_out, keeper, nvml, processes::failure,
-    progress, values::Source,
+    Output, arguments::RestoreArguments, changes::carry_out, nvml, processes::failure, progress,
+    service, values::Source,
 };
 use gpuckpt_coordinator::Choice;
 use gpuckpt_host::{OpenFolder, Target, locks, open_output};
@@ -66,7 +66,7 @@ pub fn restore(arguments: RestoreArguments) -> Result<(Output, Target), Failure>
     })?;
     let device_map = Vec::from_iter(device_map.into_iter().flat_map(|pairs| pairs.0));
     // Other processes' allocations heed a resume only once the folder is there.
-    let _ = keeper::runtime_folder().map(|folder| locks::make_runtime_folder(&folder));
+    let _ = service::runtime_folder().map(|folder| locks::make_runtime_folder(&folder));
     let folder = match source {
         Source::Folder(path) => {
             let folder = Folder(path);
@@ -133,7 +133,7 @@ fn fetch(
 
 /// Comes before `path` is made for root alone, which may lie in the folder that is for every user.
 fn spare_the_runtime_folder(path: &Path) {
-    let runtime = keeper::runtime_folder().unwrap_or(locks::RUNTIME_FOLDER.into());
+    let runtime = service::runtime_folder().unwrap_or(locks::RUNTIME_FOLDER.into());
     locks::make_runtime_folder_above(path, &runtime);
 }
 

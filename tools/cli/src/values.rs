@@ -74,6 +74,10 @@ pub fn size(text: &str) -> Result<u64, String> {
     units::size(text).map_err(|expected| format!("expected {expected}"))
 }
 
+pub fn address(text: &str) -> Result<std::net::SocketAddr, String> {
+    gpuckpt_serve::socket_address(text).map_err(|expected| format!("expected {expected}"))
+}
+
 pub fn timeout(text: &str) -> Result<Duration, String> {
     units::duration(text).map_err(|expected| format!("expected {expected}"))
 }

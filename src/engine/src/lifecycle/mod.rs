@@ -21,6 +21,7 @@ use gpuckpt_transfer::{
 };
 use parking_lot::Mutex;
 use std::{
+    collections::BTreeMap,
     panic::{AssertUnwindSafe, catch_unwind},
     path::PathBuf,
     time::Duration,
@@ -41,6 +42,10 @@ pub struct Options {
     pub party: Vec<u32>,
     /// The folder that the image goes to, or has been moved to.
     pub folder: Option<PathBuf>,
+    /// Whether the files in that folder end with the cycle.
+    pub unlinks_files: bool,
+    /// The millionths of the memory that may stay on each GPU while its contexts do, by UUID.
+    pub keep: BTreeMap<String, u64>,
 }
 
 /// Suspends and resumes the process.

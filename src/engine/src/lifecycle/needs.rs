@@ -1,7 +1,7 @@
 //! How much memory a command takes, on the host and on each GPU.
 
 use crate::{
-    Config, DRIVER_IMAGE, Inventory, Memory,
+    Absence, Config, DRIVER_IMAGE, Inventory, Memory,
     lifecycle::machine::Machine,
     saved::footprint::{CONTEXT, Footprint, Share, left_to_driver},
 };
@@ -70,6 +70,22 @@ fn raw_image_bytes(memory: &Memory, inventory: &Inventory, config: &Config) -> u
 pub(crate) fn scratch(config: &Config) -> u64 {
     let streams = config.copy.streams_for_each_of(1);
     SURVEY + (streams * config.copy.chunk_size) as u64
+}
+
+/// What has left each device. This makes no driver call.
+pub(crate) fn absences(machine: &Machine) -> BTreeMap<Device, Absence> {
+    let mut absences = BTreeMap::<_, Absence>::new();
+    for (&device, saved) in &machine.saved.devices {
+        let (memory_bytes, lacks_data) = (saved.missing_bytes(), saved.lacks_data());
+        absences.insert(device, Absence { memory_bytes, lacks_data, context_bytes: 0 });
+    }
+    for (&device, share) in
+        machine.footprint.0.iter().filter(|_| machine.stage == Stage::Checkpointed)
+    {
+        let (bytes, _) = share.room_needed(0, DRIVER_IMAGE.lent_bytes());
+        absences.entry(device).or_default().context_bytes = bytes;
+    }
+    absences
 }
 
 /// The device memory that the way back to `end` takes.

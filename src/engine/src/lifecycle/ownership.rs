@@ -12,7 +12,6 @@ use crate::{
         quiesce::{Closed, quiesce},
     },
 };
-use gpuckpt_cuda::Code;
 use gpuckpt_protocol::Stage;
 use std::{
     thread,
@@ -32,7 +31,14 @@ impl Lifecycle {
     /// Brings the application to rest for the move. The caller must be outside the gate, and should
     /// look again afterwards, since a command may have come first. After a failure the gate may be closed.
     pub fn make_own(&'static self, wanted: &[Foreign]) -> Result<(), Cause> {
-        let (memory, mut machine) = (self.memory, self.machine.lock());
+        let memory = self.memory;
+        // On a shared GPU the wait for room can take a whole cycle, so it comes before the lock.
+        if let Some(largest) = wanted.iter().max_by_key(|it| it.size)
+            && let Some(device) = largest.prop.location.device()
+        {
+            memory.taking_room(device, largest.size, || Ok(())).or(Err(Cause::WrongState))?;
+        }
+        let mut machine = self.machine.lock();
         if machine.stage != Stage::Running {
             return Ok(());
         }
@@ -42,8 +48,10 @@ impl Lifecycle {
         blocks.retain(|block| block.is_foreign && wanted.iter().any(|it| it.id == block.id));
         let moved = blocks.into_iter().try_for_each(|block| {
             // Only a process that is ending is refused the wait for room.
-            let copied = memory.taking_room(block.device(), || Ok::<_, Code>(self.copy(block)));
-            machine.unfinished_move = Some(copied.or(Err(Cause::WrongState))??);
+            let gpu = memory.driver.uuid(block.device())?;
+            let allocation = memory.restores.wait_for(gpu).or(Err(Cause::WrongState))?;
+            machine.unfinished_move = Some(self.copy(block)?);
+            drop(allocation);
             machine.complete_move(memory).map_err(Cause::HalfMoved)
         });
         if machine.unfinished_move.is_some() {

@@ -13,6 +13,7 @@ use gpuckpt_protocol::{Needs, Phase, Route, Stage, State};
 use gpuckpt_transfer::Keeper;
 use parking_lot::MutexGuard;
 use std::{
+    collections::BTreeMap,
     sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
@@ -236,6 +237,12 @@ impl Session {
             let copied = &self.lifecycle.progress.copied_bytes;
             self.timed(Phase::CopyOut, |session| session.machine.saved.write_to(&folder, copied))?;
         }
+        if self.machine.stage == Stage::Released
+            && self.route.near == Stage::Released
+            && self.machine.saved.has_resident_blocks()
+        {
+            self.timed(Phase::Unmap, |session| session.step(Phase::Unmap, &[]))?;
+        }
         if target > self.machine.stage { self.walk(target, &[]) } else { Ok(()) }
     }
 
@@ -291,6 +298,9 @@ impl Session {
         }
         let Machine { stage, saved, footprint, .. } = &mut *self.machine;
         if std::mem::take(&mut self.is_suspend) && *stage >= Stage::Released {
+            if self.options.unlinks_files {
+                saved.unlink_files();
+            }
             saved.keeper.offer(&mut saved.devices, footprint);
         }
         saved.keeper.end_command(&mut saved.devices);
@@ -342,10 +352,17 @@ impl Session {
                         .download(memory, false, copied)
                         .inspect_err(|_| memory.loans.unseal())?;
                 }
-                machine.stage = Stage::Unmapping;
-                machine.saved.unmap(memory)?;
+                if machine.stage == Stage::Detached {
+                    machine.saved.note_as_saved();
+                }
+                machine.stage = machine.stage.max(Stage::Unmapping);
+                machine.saved.unmap(memory, &self.options.keep)?;
             }
             Phase::Shrink => {
+                // The driver cannot checkpoint the keeper's memory, and is slow with any other.
+                if machine.saved.has_resident_blocks() {
+                    machine.saved.unmap(memory, &BTreeMap::new())?;
+                }
                 machine.saved.on_host.release_all(memory)?;
                 machine.footprint =
                     Footprint::measure(memory, machine.saved.devices.keys().copied())?;
@@ -368,6 +385,7 @@ impl Session {
                 restored?;
                 machine.footprint.follow(device_map);
                 machine.saved.follow(device_map);
+                memory.follow(device_map);
             }
             Phase::DriverUnlock => driver.own_process().unlock()?,
             Phase::Grow => machine.shrunk.grow(driver)?,
@@ -421,6 +439,7 @@ impl Session {
         let Machine { stage, ref saved, ref footprint, harmed, .. } = *self.machine;
         let is_orphaned = stage > Stage::Copied
             && saved.borrowed.check_owners_live(self.lifecycle.memory).is_err();
+        let absences = needs::absences(&self.machine);
         let phases = std::mem::take(&mut self.phases);
         let report = Report { traffic: saved.traffic(), phases };
         self.lifecycle.progress.update(|now| {
@@ -432,6 +451,7 @@ impl Session {
             now.image_files = saved.files();
             now.gpus = if stage > Stage::Released { footprint.uuids() } else { Vec::new() };
             now.harmed = (harmed && now.checkpointed) || is_orphaned;
+            now.absences = absences;
             now.image_bytes = saved.image_bytes();
             now.keeper = saved.keeper.answer.clone();
             match (self.origin > Stage::Locked, stage > Stage::Locked) {

@@ -304,7 +304,7 @@ impl Memory {
                 * u16::from(has(DeviceAttribute::MEM_DECOMPRESS_ALGORITHM_MASK)),
             ..AllocationProp::on(device)
         };
-        self.taking_room(device, || {
+        self.taking_room(device, len, || {
             let peers = self.peers.read();
             let span = with_reservation(self.driver, len, |span| {
                 Block::create(self.driver, prop, peers.view(span, context, device)).map(|()| span)

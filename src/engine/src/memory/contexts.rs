@@ -44,6 +44,11 @@ impl Contexts {
         self.captures.lock().retain(|_, (owner, _)| *owner != Some(context));
     }
 
+    /// How many contexts from `cuCtxCreate` are on `device`. This makes no driver call.
+    pub fn created_on(&self, device: Device) -> usize {
+        self.created.lock().values().filter(|of| **of == device).count()
+    }
+
     /// Whether the end of `context` will be seen. That is not so for a green context.
     pub fn is_followed(&self, context: Context, device: Device) -> bool {
         self.created.lock().contains_key(&context)

@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 #[derive(Clone, Copy, Debug)]
 pub struct Foreign {
     pub(crate) id: u64,
+    pub(crate) size: usize,
     /// What it was asked for with.
     pub prop: AllocationProp,
 }
@@ -22,7 +23,11 @@ impl Memory {
         let allocations = self.allocations.read();
         let before_end = allocations.ours.range(..span.end()).rev().map(|(_, ours)| ours);
         let inside = before_end.take_while(|ours| ours.span.end() > span.address);
-        let mut found = Vec::from_iter(inside.map(|ours| Foreign { id: ours.id, prop: ours.prop }));
+        let mut found = Vec::from_iter(inside.map(|ours| Foreign {
+            id: ours.id,
+            size: ours.span.len,
+            prop: ours.prop,
+        }));
         drop(allocations);
         found.retain(|memory| self.foreign.read().contains(&memory.id));
         let mapped = Vec::from_iter(self.handles.lock().overlapping(span).map(|it| it.handle));
@@ -33,7 +38,8 @@ impl Memory {
     /// The one behind a handle of the application's, if it is one.
     pub fn foreign_behind(&self, handle: MemHandle) -> Option<Foreign> {
         let id = Some(id_of(handle)).filter(|id| self.foreign.read().contains(id))?;
-        Some(Foreign { id, prop: self.handles.lock().entries.get(&handle)?.prop })
+        let handles = self.handles.lock();
+        handles.entries.get(&handle).map(|entry| Foreign { id, size: entry.size, prop: entry.prop })
     }
 
     /// What the driver would say of `address` if the process had made the memory itself.

@@ -16,7 +16,8 @@ impl Memory {
         create: impl Fn() -> Result<MemHandle, Code>,
     ) -> Result<MemHandle, Code> {
         let create = || self.with_spare_memory(&create);
-        let real = prop.location.device().map_or_else(create, |it| self.taking_room(it, create))?;
+        let real =
+            prop.location.device().map_or_else(create, |it| self.taking_room(it, size, create))?;
         let entry = Entry::of(real, prop, size);
         let (handle, entry) = if self.remap != Remap::Off {
             (virtual_handle(self.new_id()), entry)

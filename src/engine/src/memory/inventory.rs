@@ -75,6 +75,13 @@ pub struct LeftToDriver {
     pub reason: Reason,
 }
 
+impl LeftToDriver {
+    /// Whether it takes GPU memory for good, and counts as this process's.
+    pub fn takes_own_room(&self) -> bool {
+        ![Reason::Imported, Reason::Managed].contains(&self.reason)
+    }
+}
+
 /// Host memory from `cuMemCreate`. The driver's restore of a process that has any fails for good.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct OnHost {

@@ -5,6 +5,7 @@
 
 mod allocations;
 mod arena;
+mod ceilings;
 mod contexts;
 mod foreign;
 mod handle_table;
@@ -15,7 +16,7 @@ mod marks;
 mod peers;
 mod pointers;
 mod pools;
-mod restores;
+mod room;
 mod sharing;
 mod slab;
 mod small;
@@ -27,7 +28,7 @@ pub use foreign::Foreign;
 pub use inventory::{Inventory, Kind, LeftToDriver, Reason, Tracked};
 pub(crate) use marks::Marked;
 pub use pointers::{Pointer, PointerValue};
-pub use restores::Restores;
+pub use room::{Restores, RoomMaker};
 pub use sharing::ipc::IpcHandle;
 pub use sharing::loans::{Export, Neighbours, NewDescriptor, Shareable};
 
@@ -57,6 +58,12 @@ pub struct Memory {
     pub(crate) contexts: contexts::Contexts,
     pub(crate) loans: sharing::loans::Loans,
     pub(crate) restores: &'static dyn Restores,
+    /// `None` unless the process shares its GPUs.
+    room_maker: Option<&'static dyn RoomMaker>,
+    /// No other lock is taken while it is held.
+    used_gpus: Mutex<BTreeMap<Device, room::UsedGpu>>,
+    /// How much it could have of each shared GPU. Likewise.
+    ceilings: Mutex<BTreeMap<Device, usize>>,
     /// By how much the driver's allocations have grown since one last waited for `restores`.
     unasked_bytes: AtomicUsize,
     remap: Remap,
@@ -84,6 +91,7 @@ impl Memory {
         driver: &'static Driver,
         neighbours: &'static dyn Neighbours,
         restores: &'static dyn Restores,
+        room_maker: Option<&'static dyn RoomMaker>,
         remap: Remap,
     ) -> Self {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
@@ -92,6 +100,9 @@ impl Memory {
             contexts: contexts::Contexts::new(driver),
             loans: sharing::loans::Loans::new(neighbours),
             restores,
+            room_maker,
+            ceilings: Mutex::default(),
+            used_gpus: Mutex::default(),
             unasked_bytes: AtomicUsize::new(0),
             remap,
             peers: RwLock::default(),

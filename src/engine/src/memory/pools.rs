@@ -216,7 +216,7 @@ impl Memory {
             }
         };
         self.with_spare_memory(|| match allocate(false) {
-            Err(Arena::MUST_GROW) => self.taking_room(device, || allocate(true)),
+            Err(Arena::MUST_GROW) => self.taking_room(device, size, || allocate(true)),
             served => served,
         })
     }

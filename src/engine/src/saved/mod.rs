@@ -6,5 +6,6 @@ pub(crate) mod footprint;
 pub(crate) mod host_blocks;
 mod keeper_uploads;
 mod kernel_cache;
+mod retention;
 pub(crate) mod saved_device;
 pub(crate) mod saved_memory;

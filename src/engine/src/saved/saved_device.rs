@@ -1,8 +1,13 @@
 //! One device's saved memory, and the way back of its blocks: from the keeper where it helps, and
 //! otherwise from the image.
 
-use crate::{Cause, block::Block};
+use crate::{
+    Cause,
+    block::Block,
+    saved::retention::{Resident, retain},
+};
 use gpuckpt_cuda::{CallError, Code, Driver, Uuid};
+use gpuckpt_protocol::WHOLE_SHARE;
 use gpuckpt_transfer::{
     Buffers, Delivery, Keeper, Traffic, Transfer, UploadRequest,
     timeline::{self, Running, Track},
@@ -77,6 +82,7 @@ impl SavedDevice {
     pub fn offer(&mut self, keeper: &dyn Keeper, restore_bytes: u64) {
         let request = self.request_for(&self.choose(u64::MAX, Block::suits_the_keeper), self.gpu);
         self.keepers_answer = match (self.buffers.store.file(), self.buffers.store.shared()) {
+            (Some(_), _) if self.buffers.store.is_unlinked() => None,
             (Some(file), _) => keeper.book(&request, file, restore_bytes).err().map(Err),
             (_, Some(image)) => Some(keeper.hold(&request, image, self.transfer.index())),
             _ => Some(Err("the host has refused memory that can be shared".into())),
@@ -116,10 +122,30 @@ impl SavedDevice {
         pending.into_iter().chain(self.delivered.drain(..)).for_each(Delivery::end);
     }
 
-    /// Releases the blocks that are still on the GPU.
-    pub fn release(&mut self, driver: &Driver) -> Result<(), CallError> {
+    /// Notes that every block has the bytes that the image has.
+    pub fn note_as_saved(&mut self) {
+        self.blocks.iter_mut().for_each(|block| block.is_filled = true);
+    }
+
+    /// Whether a block has left that needs the link to come back.
+    pub fn lacks_data(&self) -> bool {
+        self.blocks.iter().any(|block| !block.is_filled && !self.is_sparse(block))
+    }
+
+    /// Releases the blocks that are still on the GPU, but for a `share` of all, in millionths.
+    pub fn release(&mut self, driver: &Driver, share: u64) -> Result<(), CallError> {
+        let size = |block: &Block| block.window().len as u64;
+        let all: u64 = self.blocks.iter().map(size).sum();
+        // Another process could write to a shared block, and the image would not have that.
+        let may_stay = |(_, block): &(_, &Block)| share > 0 && block.is_filled && !block.is_shared;
+        let resident = self.blocks.iter().enumerate().filter(may_stay).map(|(place, block)| {
+            Resident { place, bytes: size(block), is_sparse: self.is_sparse(block) }
+        });
+        let staying = retain(resident.collect(), all * share.min(WHOLE_SHARE) / WHOLE_SHARE);
         self.forget_contents();
-        self.blocks.iter_mut().try_for_each(|block| block.release(driver))?;
+        staying.into_iter().for_each(|place| self.blocks[place].is_filled = true);
+        let mut leaving = self.blocks.iter_mut().filter(|block| !block.is_filled);
+        leaving.try_for_each(|block| block.release(driver))?;
         self.end_uploads();
         Ok(())
     }

@@ -83,12 +83,17 @@ impl SavedMemory {
         self.each_device(|saved| Ok(saved.transfer.write_to(folder, &mut saved.buffers, copied)?))
     }
 
+    /// Has the files end with the cycle. One that cannot lose its name stays, as any other image file.
+    pub fn unlink_files(&mut self) {
+        for error in self.devices.values_mut().filter_map(|it| it.buffers.store.unlink_file().err())
+        {
+            tracing::warn!("an image file will stay on the disk: {error}");
+        }
+    }
+
     /// The host memory that [`Self::write_to`] takes.
     pub fn host_bytes_to_move(&self, folder: &Path) -> u64 {
-        let is_elsewhere = |saved: &&SavedDevice| {
-            saved.buffers.store.file().and_then(Path::parent) != Some(folder)
-        };
-        let moving = self.devices.values().filter(is_elsewhere);
+        let moving = self.devices.values().filter(|saved| !saved.buffers.store.lies_in(folder));
         moving
             .filter(|_| is_in_memory(folder))
             .map(|saved| saved.transfer.index().image_bytes() as u64)
@@ -166,16 +171,36 @@ impl SavedMemory {
         })
     }
 
-    /// Releases the saved memory that is still on the GPU, and keeps its addresses.
-    pub fn unmap(&mut self, memory: &Memory) -> Result<(), Cause> {
+    /// Notes that the device and the image have the same bytes, so that blocks can stay.
+    pub fn note_as_saved(&mut self) {
+        self.devices.values_mut().for_each(SavedDevice::note_as_saved);
+    }
+
+    /// Whether a suspend has left blocks on the GPU.
+    pub fn has_resident_blocks(&self) -> bool {
+        self.devices.values().flat_map(|saved| &saved.blocks).any(|block| !block.is_released())
+    }
+
+    /// Releases the saved memory that is still on the GPU, and keeps its addresses. `keep` has the
+    /// millionths of it that may stay on each GPU.
+    pub fn unmap(&mut self, memory: &Memory, keep: &BTreeMap<String, u64>) -> Result<(), Cause> {
         // A resume that failed has left it pinned.
         self.unpin(memory, None)?;
         memory.loans.neighbours.replace_descriptors(&self.exported, &placeholder)?;
         self.on_host.release_shared(memory)?;
-        self.each_device(|saved| Ok(saved.release(memory.driver)?))?;
+        self.each_device(|saved| {
+            let share = keep.get(&saved.gpu.to_string()).copied().unwrap_or(0);
+            Ok(saved.release(memory.driver, share)?)
+        })?;
         self.keeper.end_earlier_uploads();
-        memory.set_foreign(BTreeSet::new());
+        memory.set_foreign(self.foreign_blocks());
         Ok(())
+    }
+
+    /// The ids of the blocks on the GPU that the keeper has made.
+    fn foreign_blocks(&self) -> BTreeSet<u64> {
+        let blocks = self.devices.values().flat_map(|saved| &saved.blocks);
+        blocks.filter(|block| block.is_foreign).map(|block| block.id).collect()
     }
 
     /// Notes a restore onto other GPUs.
@@ -273,8 +298,7 @@ impl SavedMemory {
 
     /// Drops what only the copies needed, once the device holds the memory.
     pub fn end_cycle(&mut self, memory: &Memory) {
-        let blocks = self.devices.values().flat_map(|saved| &saved.blocks);
-        memory.set_foreign(blocks.filter(|block| block.is_foreign).map(|block| block.id).collect());
+        memory.set_foreign(self.foreign_blocks());
         self.keeper.end_cycle(&mut self.devices);
         self.drop_devices(memory.driver);
     }

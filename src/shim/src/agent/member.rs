@@ -2,7 +2,8 @@
 
 use crate::{
     agent::{
-        commander::Commander, hand_over, report, room::HeldRoom, spare_descriptors::Lease, wake,
+        commander::Commander, daemon::LINK, hand_over, report, room::HeldRoom,
+        spare_descriptors::Lease, wake,
     },
     callbacks::{self, Due, Suspension},
     gate::{
@@ -67,10 +68,16 @@ impl Member {
                 ignore_rdma,
                 discard,
                 trace,
+                spill,
                 ref to,
+                ref keep,
                 ..
             }) => {
-                options = Options { ignore_rdma, discard, trace, folder: to.clone(), ..options };
+                let unlinks_files = spill && to.is_none();
+                let folder = to.clone().or(spill.then(|| settings::get().spill_dir.clone()));
+                let keep = keep.clone();
+                options =
+                    Options { ignore_rdma, discard, trace, folder, unlinks_files, keep, ..options };
                 (Command::Suspend { keep_context }, timeout_ms)
             }
             Request::Resume(Resume { timeout_ms, trace, ref from, .. }) => {
@@ -102,6 +109,11 @@ impl Member {
         if terms.wanted.is_some_and(|wanted| !wanted()) {
             return Err(Failure::refusal("the command is no longer wanted"));
         }
+        // The callers of the driver's checkpoint API are likely to have CRIU dump the process next.
+        LINK.set_paused(matches!(
+            command,
+            Command::Lock | Command::HandOver | Command::Checkpoint | Command::Restore
+        ));
         if session.stops_the_application() {
             descriptors.hold_for_the_way_back(members)?;
         }
@@ -238,6 +250,9 @@ impl Member {
         let last = |now: &LifecycleStatus| {
             alarm::settle(now.state == State::Suspended && !now.harmed);
             wakes = alarm::get() == Alarm::Any;
+            if now.state == State::Running {
+                LINK.set_paused(false);
+            }
             due = (now.state == State::Running).then(Due::collect);
         };
         let now = self.session.take().map_or_else(|| lifecycle.status(), |it| it.leave(last));

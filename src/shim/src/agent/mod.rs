@@ -2,6 +2,7 @@
 
 mod commander;
 pub(crate) mod commands;
+pub(crate) mod daemon;
 pub(crate) mod descriptors;
 mod hand_over;
 mod member;
@@ -12,4 +13,5 @@ mod room;
 mod sharing;
 pub(crate) mod spare_descriptors;
 pub(crate) mod start;
+mod waiting;
 mod wake;

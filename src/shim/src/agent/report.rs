@@ -1,6 +1,7 @@
 //! Puts what the engine knows into the control protocol's terms.
 
 use crate::{
+    agent::waiting::{self, WaitsForRoom},
     callbacks,
     gate::{
         self,
@@ -10,28 +11,61 @@ use crate::{
     settings,
     signals::triggers,
 };
-use gpuckpt_cuda::{ProcessState, Span};
+use gpuckpt_cuda::{Device, ProcessState, Span, Uuid};
 use gpuckpt_engine::{self as engine, Inventory, LifecycleStatus, Memory};
 use gpuckpt_protocol::{
-    Allocation, Failure, Inspection, KeeperUse, LeftToDriver, Needs, PhaseTiming, State, Status,
-    Timing, Upload,
+    Allocation, Failure, Holding, Inspection, KeeperUse, LeftToDriver, Needs, PhaseTiming, State,
+    Status, Timing, Upload,
 };
 use parking_lot::Mutex;
 use std::{collections::BTreeMap, time::Duration};
 
-/// The bytes that are tracked and left to the driver, and whether the stock tool would fail.
-///
+/// The sums of an inventory.
+#[derive(Clone, Default)]
+struct Totals {
+    tracked: BTreeMap<Device, u64>,
+    /// The allocations that are left to the driver.
+    left: u64,
+    /// Those of them that take the process's own room on each device.
+    left_on: BTreeMap<Device, u64>,
+    /// Whether the stock tool would fail.
+    is_beyond_the_driver: bool,
+}
+
 /// `status` must answer while a driver call hangs, and then gives the latest figures it had.
-fn totals(memory: &Memory) -> (u64, u64, bool) {
-    static LATEST: Mutex<(u64, u64, bool)> = Mutex::new((0, 0, false));
+fn totals(memory: &Memory) -> Totals {
+    static LATEST: Mutex<Option<Totals>> = Mutex::new(None);
     if let Some(inventory) = memory.try_inventory(Duration::from_millis(25)) {
-        *LATEST.lock() = (
-            inventory.tracked.iter().map(|tracked| tracked.mapped as u64).sum(),
-            inventory.left.iter().map(|left| left.size as u64).sum(),
-            memory.is_beyond_the_driver(&inventory),
-        );
+        let is_beyond_the_driver = memory.is_beyond_the_driver(&inventory);
+        let mut totals = Totals { is_beyond_the_driver, ..Totals::default() };
+        for tracked in &inventory.tracked {
+            *totals.tracked.entry(tracked.device).or_default() += tracked.mapped as u64;
+        }
+        for left in &inventory.left {
+            totals.left += left.size as u64;
+            if left.takes_own_room() {
+                *totals.left_on.entry(left.device).or_default() += left.size as u64;
+            }
+        }
+        *LATEST.lock() = Some(totals);
     }
-    *LATEST.lock()
+    LATEST.lock().clone().unwrap_or_default()
+}
+
+fn holdings(memory: &Memory, totals: &Totals, now: &LifecycleStatus) -> Vec<Holding> {
+    let holding = |(device, gpu, contexts): (Device, Uuid, u64)| {
+        let here = |bytes: &BTreeMap<Device, u64>| bytes.get(&device).copied().unwrap_or(0);
+        let absence = now.absences.get(&device).copied().unwrap_or_default();
+        Holding {
+            gpu: gpu.to_string(),
+            tracked_bytes: here(&totals.tracked),
+            resident_bytes: here(&totals.tracked).saturating_sub(absence.memory_bytes),
+            context_bytes: if now.checkpointed { 0 } else { contexts + here(&totals.left_on) },
+            missing_bytes: absence.memory_bytes + absence.context_bytes,
+            lacks_data: absence.lacks_data,
+        }
+    };
+    memory.used_gpus().into_iter().map(holding).collect()
 }
 
 /// The process's status at this moment.
@@ -40,8 +74,7 @@ pub fn current(runtime: &Runtime) -> Status {
 }
 
 pub fn status(runtime: &Runtime, now: LifecycleStatus) -> Status {
-    let ((tracked_bytes, driver_bytes, is_beyond_the_driver), settings) =
-        (totals(runtime.memory), settings::get());
+    let (totals, settings) = (totals(runtime.memory), settings::get());
     // The driver has no states in between, and reports the one that an action started from.
     let cuda_state = match now.settled {
         _ if now.harmed => ProcessState::FAILED,
@@ -58,6 +91,12 @@ pub fn status(runtime: &Runtime, now: LifecycleStatus) -> Status {
         copied_bytes: now.copied_bytes,
         context_kept: now.state == State::Suspended && !now.checkpointed,
         wakes: now.state == State::Suspended && alarm::get() == Alarm::Any,
+        waiting_calls: gate::parked_calls() as u32,
+        waits_for_room: WaitsForRoom::is_under_way(),
+        idle_ms: waiting::idle_time().map(|time| time.as_millis() as u64),
+        name: settings.name.clone(),
+        sharing: settings.sharing(),
+        holdings: holdings(runtime.memory, &totals, &now),
         party: Some(runtime.memory.party()),
         discardable_bytes: runtime
             .memory
@@ -65,9 +104,9 @@ pub fn status(runtime: &Runtime, now: LifecycleStatus) -> Status {
             .iter()
             .map(|range| range.end - range.start)
             .sum(),
-        stock_safe: now.phase.is_none() && !is_beyond_the_driver,
-        tracked_bytes,
-        driver_bytes,
+        stock_safe: now.phase.is_none() && !totals.is_beyond_the_driver,
+        tracked_bytes: totals.tracked.values().sum(),
+        driver_bytes: totals.left,
         image_bytes: now.image_bytes,
         image_files: now.image_files.iter().map(|file| file.display().to_string()).collect(),
         gpus: now.gpus.iter().map(ToString::to_string).collect(),
@@ -75,7 +114,7 @@ pub fn status(runtime: &Runtime, now: LifecycleStatus) -> Status {
         suspend_signal: triggers::status(settings.suspend_signal),
         resume_signal: triggers::status(settings.resume_signal),
         keeper: KeeperUse {
-            enabled: settings.keeper,
+            enabled: settings.uses_keeper(),
             in_use: now.keeper == Some(Ok(())),
             error: now.keeper.and_then(Result::err),
         },

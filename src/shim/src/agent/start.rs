@@ -3,6 +3,7 @@
 use crate::{
     agent::{
         commands::{self, Commands},
+        daemon::{ByTheDaemon, LINK},
         report,
         restores::LockFiles,
         sharing::Sockets,
@@ -20,16 +21,19 @@ use crate::{
 };
 use gpuckpt_control::Server;
 use gpuckpt_cuda::Driver;
-use gpuckpt_engine::{Lifecycle, Memory};
+use gpuckpt_engine::{Lifecycle, Memory, RoomMaker};
 use gpuckpt_host::CONTROL_THREAD;
 use gpuckpt_keeper::KeeperEndpoint;
 use gpuckpt_protocol::{Request, State};
 use gpuckpt_transfer::Keeper;
 use std::{
     io,
-    sync::atomic::{
-        AtomicI32,
-        Ordering::{Relaxed, SeqCst},
+    sync::{
+        LazyLock,
+        atomic::{
+            AtomicI32,
+            Ordering::{Relaxed, SeqCst},
+        },
     },
 };
 use tracing_subscriber::fmt::format::FmtSpan;
@@ -40,11 +44,17 @@ static LISTENER: AtomicI32 = AtomicI32::new(-1);
 pub fn start(driver: &'static Driver) {
     let created = runtime::create(|| {
         let settings = settings::get();
-        let memory = Box::leak(Box::new(Memory::new(driver, &Sockets, &LockFiles, settings.remap)));
+        let others = settings.sharing().map(|_| &ByTheDaemon as &dyn RoomMaker);
+        let memory =
+            Box::leak(Box::new(Memory::new(driver, &Sockets, &LockFiles, others, settings.remap)));
         let keeper =
             || &*Box::leak(Box::new(KeeperEndpoint::own(&settings.runtime_dir))) as &dyn Keeper;
-        let lifecycle =
-            Lifecycle::new(memory, &Gate, settings.keeper.then(keeper), settings.engine.clone());
+        let lifecycle = Lifecycle::new(
+            memory,
+            &Gate,
+            settings.uses_keeper().then(keeper),
+            settings.engine.clone(),
+        );
         Runtime { driver, memory, lifecycle }
     });
     // Other threads do not wait for the rest, which may need the loader's lock.
@@ -52,9 +62,11 @@ pub fn start(driver: &'static Driver) {
     gate::allow_short_way();
     ending::find_landmarks();
     gpuckpt_coordinator::remember_nvidia_smi();
+    // A forked child reads it, and must not find it half made.
+    LazyLock::force(&LINK);
     // The signals come first, so that whoever sees the socket can rely on them.
     listen_for_signals();
-    if settings::get().idle.is_some() {
+    if settings::get().idle.is_some() || settings::get().sharing().is_some() {
         wake::start(runtime, &Commands);
     }
     if let Err(error) = listen_on_socket() {
@@ -114,7 +126,7 @@ fn make_way(is_certain: bool) {
 
 fn listen_on_socket() -> io::Result<()> {
     // Never closed: if the application closes it for us, the number may be somebody else's.
-    let server = Box::leak(Box::new(Server::bind()?));
+    let server = Box::leak(Box::new(Server::bind(&LINK)?));
     LISTENER.store(server.descriptor(), Relaxed);
     spawn(CONTROL_THREAD, || {
         let error = server.serve(commands::answer, || Box::new(Lease::for_a_connection()));
@@ -126,9 +138,10 @@ fn listen_on_socket() -> io::Result<()> {
 extern "C" fn in_forked_child() {
     gate::deactivate();
     events::forget_all();
-    let listener = LISTENER.swap(-1, Relaxed);
-    if listener >= 0 {
+    for socket in
+        [LISTENER.swap(-1, Relaxed), LINK.take_descriptor()].into_iter().filter(|&it| it >= 0)
+    {
         // SAFETY: the descriptor is ours, and the thread that used it does not exist here.
-        unsafe { libc::close(listener) };
+        unsafe { libc::close(socket) };
     }
 }

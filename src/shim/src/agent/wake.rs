@@ -1,7 +1,12 @@
 //! Scale to zero: one thread suspends the process when it is idle, and resumes it when a call waits.
 
 use crate::{
-    agent::{commander::Commander, spare_descriptors::Lease},
+    agent::{
+        commander::Commander,
+        daemon,
+        spare_descriptors::Lease,
+        waiting::{self, WaitsForRoom},
+    },
     base::{contained, spawn},
     gate::{self, alarm},
     runtime::Runtime,
@@ -10,7 +15,10 @@ use crate::{
 use gpuckpt_control::Client;
 use gpuckpt_coordinator::check_nvidia_smi;
 use gpuckpt_host::Target;
-use gpuckpt_protocol::{ErrorKind, Failure, Request, State, Suspend};
+use gpuckpt_protocol::{
+    ErrorKind, Failure, Request, State, Suspend,
+    daemon::{Call, Notice},
+};
 use std::{
     collections::BTreeSet,
     sync::Once,
@@ -20,6 +28,8 @@ use std::{
 
 /// How often within the idle time it looks for work.
 const LOOKS: u32 = 16;
+/// How often a process that shares its GPUs looks for work. The daemon moves the idlest first.
+const SHARING_LOOK: Duration = Duration::from_millis(50);
 /// How long an idle suspend waits for work that was launched earlier. The gate is closed meanwhile.
 const DRAIN_MS: u64 = 100;
 /// How often a resume that has failed is tried again.
@@ -29,8 +39,13 @@ const RETRY: Duration = Duration::from_millis(500);
 pub fn start(runtime: &'static Runtime, commander: &'static dyn Commander) {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| {
-        let mut watch =
-            IdleWatch { runtime, commander, idle_since: Instant::now(), complaint: None };
+        let mut watch = IdleWatch {
+            runtime,
+            commander,
+            idle_since: Instant::now(),
+            complaint: None,
+            waiting: None,
+        };
         if let Err(error) = spawn("gpuckpt-wake", move || {
             loop {
                 contained((), || watch.act());
@@ -65,18 +80,30 @@ struct IdleWatch {
     idle_since: Instant,
     /// The latest failure, which is not logged twice in a row.
     complaint: Option<String>,
+    /// Set while the latest resume has found no room.
+    waiting: Option<WaitsForRoom>,
 }
 
 impl IdleWatch {
     fn act(&mut self) {
         let (idle, lifecycle) = (settings::get().idle, &self.runtime.lifecycle);
         let is_suspended = || lifecycle.status().settled == State::Suspended;
-        if alarm::listen(idle.map(|idle| idle / LOOKS), is_suspended) {
+        let looks =
+            [idle.map(|idle| idle / LOOKS), settings::get().sharing().map(|_| SHARING_LOOK)];
+        let look = looks.into_iter().flatten().min();
+        if !alarm::rings() {
+            self.waiting = None;
+        }
+        if alarm::listen(look, is_suspended) {
             self.wake();
-        } else if let Some(idle) = idle {
-            if gate::look_for_work() {
+        } else if look.is_some() {
+            let has_launched = gate::look_for_work();
+            if has_launched || gate::has_calls_in_flight() {
+                waiting::note_work();
+            }
+            if has_launched {
                 self.idle_since = Instant::now();
-            } else if self.idle_since.elapsed() >= idle {
+            } else if idle.is_some_and(|idle| self.idle_since.elapsed() >= idle) {
                 self.suspend_as_idle();
             }
         }
@@ -85,6 +112,14 @@ impl IdleWatch {
     fn wake(&mut self) {
         let Runtime { memory, lifecycle, .. } = self.runtime;
         let (own, descriptors) = (std::process::id(), Lease::new());
+        if settings::get().sharing().is_some() {
+            let _waiting = WaitsForRoom::new();
+            // After a refusal, as without a daemon, the process's own try finds the room or the reason.
+            if let Some(Notice::Granted(())) = daemon::ask(&Call::Wake) {
+                (self.complaint, self.waiting) = (None, None);
+                return;
+            }
+        }
         // They may share memory, or wait for each other's work. One of them may have come first.
         let others = memory.party().into_iter().filter(|&pid| pid != own && comes_along(pid));
         let mut party = BTreeSet::from_iter(others.chain([own]));
@@ -95,6 +130,7 @@ impl IdleWatch {
             self.commander.unasked(&resume, &Vec::from_iter(party.clone()), &is_wanted)
         {
             self.complain("a call waits for the GPU", &failure);
+            self.waiting = failure.is_for_lack_of_room().then(WaitsForRoom::new);
             // One that cannot come back, as without its image file, must not keep the others away.
             let may_pass =
                 failure.is_for_lack_of_room() || failure.kind == Some(ErrorKind::NotReady);
@@ -103,7 +139,7 @@ impl IdleWatch {
                 return thread::sleep(RETRY);
             }
         }
-        self.complaint = None;
+        (self.complaint, self.waiting) = (None, None);
     }
 
     fn suspend_as_idle(&mut self) {

@@ -133,6 +133,16 @@ fn park(record: &Record, nature: Nature) -> Result<(), Barred> {
     }
 }
 
+/// How many calls are held at the gate.
+pub fn parked_calls() -> usize {
+    PARKED.lock().0
+}
+
+/// Whether a call has got in and has not returned, as one that waits for the GPU's work.
+pub fn has_calls_in_flight() -> bool {
+    RECORDS.lock().iter().any(|record| record.depth.load(SeqCst) > 0)
+}
+
 /// Counts a thread in `PARKED`.
 struct Parked;
 
@@ -209,7 +219,7 @@ impl gpuckpt_engine::Gate for Gate {
     }
 
     fn is_idle(&self) -> bool {
-        RECORDS.lock().iter().all(|record| record.depth.load(SeqCst) == 0)
+        !has_calls_in_flight()
     }
 
     fn admit_one_launch(&self, until: Instant) {

@@ -38,7 +38,7 @@ pub fn stand_in(name: &str, real: usize) -> usize {
 pub fn prepare(runtime: &Runtime) {
     let ask = |(context, device)| {
         let (free, used) = runtime.driver.free_and_used(context).ok()?;
-        Some((device, (free, free + used)))
+        Some((device, (runtime.memory.shown_free_bytes(device, free)?, free + used)))
     };
     *MEMORY.lock() = runtime.memory.contexts().into_iter().filter_map(ask).collect();
 }
@@ -62,12 +62,14 @@ extern "C" fn event_state(event: Event) -> CuResult {
 
 extern "C" fn memory_info(free: Ptr<usize>, total: Ptr<usize>) -> CuResult {
     contained(Err(Code::UNKNOWN), || {
-        let driver = runtime::get().ok_or(Code::NOT_INITIALIZED)?.driver;
+        let Runtime { driver, memory, .. } = runtime::get().ok_or(Code::NOT_INITIALIZED)?;
         let (context, device) = driver.current()?;
         let noted = MEMORY.lock().get(&device).copied();
         let ask = || {
-            let asked = inside(|| driver.free_and_used(context)).ok_or(Code::DEINITIALIZED)?;
-            asked.map(|(free, used)| (free, free + used)).map_err(Code::from)
+            let ask = || memory.measure_ceiling().and_then(|()| Ok(driver.free_and_used(context)?));
+            let asked = inside(ask).ok_or(Code::DEINITIALIZED)?;
+            let (free, used) = asked?;
+            Ok::<_, Code>((memory.shown_free_bytes_here(free), free + used))
         };
         let answer = noted.map_or_else(ask, Ok)?;
         // Either output may be null.

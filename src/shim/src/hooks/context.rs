@@ -24,7 +24,7 @@ hooks! {
     }
 
     fn create_green["cuGreenCtxCreate"](call; context: usize, resources: usize, device: Device, flags: u32) {
-        call.with_memory(|memory| memory.taking_room(device, || call.real()))
+        call.with_memory(|memory| memory.taking_room(device, 0, || call.real()))
     }
 
     fn retain_primary["cuDevicePrimaryCtxRetain"](call; context: usize, device: Device) {
@@ -73,7 +73,7 @@ fn create_context<R>(
     device: Device,
 ) -> CuResult {
     call.with_memory(|memory| {
-        let context = memory.taking_room(device, || call.output(context))?;
+        let context = memory.creating_context(device, || call.output(context))?;
         memory.context_created(context, device);
         Ok(())
     })

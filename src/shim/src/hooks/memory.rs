@@ -47,6 +47,15 @@ hooks! {
         call.with_memory(|memory| memory.taking_room_here(|| Ok(())).and_then(|()| call.real()))
     }
 
+    fn memory_info["cuMemGetInfo_v2"](call; free: Ptr<usize>, total: Ptr<usize>) {
+        call.with_memory(|memory| {
+            memory.measure_ceiling()?;
+            call.real()?;
+            // Either output may be null.
+            free.get().map_or(Ok(()), |real| free.set(memory.shown_free_bytes_here(real)))
+        })
+    }
+
     fn free["cuMemFree_v2"](call; address: Address) {
         call.with_memory(|memory| memory.free(address, || call.real()))
     }

@@ -1,7 +1,7 @@
 //! The checks of the driver and of each GPU.
 
 use super::{Finding, Level};
-use crate::{keeper, nvml};
+use crate::{nvml, service};
 use gpuckpt_control::NO_DRIVER;
 use gpuckpt_coordinator::ask_nvidia_smi;
 use gpuckpt_cuda::{CallError, Device, DeviceAttribute, Direct, Driver, Pins, Scratch, Span};
@@ -138,7 +138,7 @@ fn of_a_gpu(
 
 /// The rate of a pinned copy to the GPU. Its context must not take the room of another's restore.
 fn measure(driver: &'static Driver, device: Device, uuid: &str) -> Result<f64, String> {
-    let folder = keeper::runtime_folder().ok();
+    let folder = service::runtime_folder().ok();
     let lock = folder.as_deref().and_then(|folder| GpuLock::open(folder, uuid).ok());
     let waited = lock.as_ref().map(|lock| lock.take(Duration::from_secs(10), false));
     let is_full =

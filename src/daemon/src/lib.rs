@@ -1,0 +1,65 @@
+//! `gpuckpt daemon`: the one party that knows who holds each GPU and who waits for it.
+//!
+//! `connections` turns what processes say into events for the `scheduler`. That keeps the `books`, asks the
+//! `policy` what to move, and has a thread carry each `job` out with the coordinator.
+//!
+//! The daemon holds no image and no record of its own. Processes register again after a restart, and their
+//! statuses are all that the books are made from.
+
+#![forbid(unsafe_code)]
+
+mod books;
+mod connections;
+mod history;
+mod job;
+mod keepers;
+mod ledger;
+mod policy;
+mod scheduler;
+
+use gpuckpt_control::daemon::socket_of;
+use gpuckpt_coordinator::ListGpus;
+use gpuckpt_protocol::daemon::Card;
+use std::{
+    convert::Infallible, ffi::OsString, io, path::PathBuf, sync::mpsc, thread, time::Duration,
+};
+
+/// What the daemon is started with.
+pub struct Config {
+    /// The runtime folder.
+    pub folder: PathBuf,
+    /// The user that it runs as. Root serves all users.
+    pub user: u32,
+    /// The least time that a busy workload keeps its GPU.
+    pub turn: Duration,
+    /// The host memory that the images of sharing workloads may take.
+    pub host_budget: Option<u64>,
+    /// The arguments with which this program runs a keeper, or `None` to run none.
+    pub keeper: Option<Vec<OsString>>,
+    /// Lists the GPUs with their capacity.
+    pub list_cards: fn() -> Result<Vec<Card>, String>,
+    /// Lists them for the coordinator.
+    pub list_gpus: ListGpus,
+}
+
+/// Runs the daemon, and returns only if it cannot start.
+pub fn serve(config: Config) -> Result<Infallible, String> {
+    let config = &*Box::leak(Box::new(config));
+    let cards = (config.list_cards)()?;
+    let socket = socket_of(&config.folder, config.user);
+    let mode = if config.user == 0 { 0o666 } else { 0o600 };
+    let (listener, _lock) = socket.listen(mode).map_err(|error| match error.kind() {
+        io::ErrorKind::WouldBlock => "this user's daemon already runs; see `gpuckpt top`".into(),
+        _ => format!(
+            "cannot listen on {:?}: {error}; set GPUCKPT_RUNTIME_DIR to a folder that all can write to",
+            socket.path()
+        ),
+    })?;
+    tracing::info!("listening on {:?}, for {} GPUs", socket.path(), cards.len());
+    let (events, inbox) = mpsc::channel();
+    let outbox = events.clone();
+    let tell = move |id, event| _ = outbox.send(scheduler::Message::Event(id, event));
+    let connections = connections::Connections::new(config, tell);
+    thread::spawn(move || Box::leak(Box::new(connections)).accept_from(&listener));
+    scheduler::Scheduler::new(config, events).run(&inbox)
+}

@@ -1,0 +1,305 @@
+//! The one thread that changes the books. This file takes events in, and `round` acts on them.
+
+mod reports;
+mod round;
+
+use crate::{
+    Config,
+    books::{Lease, Record},
+    connections::Event,
+    history::Moves,
+    job::{Job, Outcome},
+    keepers::Keepers,
+    ledger::{Allocation, ConnectionId, Ledger, Waiter, WorkloadId},
+};
+use gpuckpt_control::daemon::Channel;
+use gpuckpt_protocol::{
+    ErrorKind, Failure, Request,
+    daemon::{Call, Card, Notice},
+};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{
+        Arc,
+        mpsc::{Receiver, Sender},
+    },
+    time::{Duration, Instant},
+};
+
+/// How often the books are brought up to date while nobody waits.
+const HOUSEKEEPING: Duration = Duration::from_secs(1);
+/// How long the statuses serve if only a lease has changed.
+const FRESH: Duration = Duration::from_millis(20);
+/// How long a workload is left alone after a failed move, and after a refusal that will not pass by itself.
+const AFTER_FAILURE: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
+/// How long a waiter pauses after the room that it was given has not been enough.
+const RETRY: Duration = Duration::from_millis(50);
+
+pub enum Message {
+    Event(ConnectionId, Event),
+    Done(Box<(Job, Outcome)>),
+}
+
+/// A call that waits for its answer.
+struct Ticket {
+    /// `None` for a lease.
+    pid: Option<u32>,
+    call: Call,
+    channel: Arc<Channel>,
+    since: Instant,
+    failures: u32,
+    not_before: Instant,
+    /// Since when a workload that cannot be moved has been in its way.
+    stuck_since: Option<Instant>,
+    /// What it waits for, for `gpuckpt top`.
+    reason: &'static str,
+}
+
+pub struct Scheduler {
+    config: &'static Config,
+    outbox: Sender<Message>,
+    started_at: Instant,
+    refreshed_at: Option<Instant>,
+    cards: Vec<Card>,
+    records: BTreeMap<WorkloadId, Record>,
+    last_id: WorkloadId,
+    leases: BTreeMap<ConnectionId, Lease>,
+    tickets: BTreeMap<ConnectionId, Ticket>,
+    /// The GPUs on which a job runs.
+    busy_gpus: BTreeSet<String>,
+    moves: Moves,
+    keepers: Keepers,
+}
+
+impl Scheduler {
+    pub fn new(config: &'static Config, outbox: Sender<Message>) -> Self {
+        let (cards, records, last_id, leases, tickets, busy_gpus, moves) = Default::default();
+        let (started_at, refreshed_at, keepers) = (Instant::now(), None, Keepers::new(config));
+        Self {
+            config,
+            outbox,
+            started_at,
+            refreshed_at,
+            cards,
+            records,
+            last_id,
+            leases,
+            tickets,
+            busy_gpus,
+            moves,
+            keepers,
+        }
+    }
+
+    pub fn run(mut self, inbox: &Receiver<Message>) -> ! {
+        let mut pause = HOUSEKEEPING;
+        loop {
+            for message in inbox.recv_timeout(pause).into_iter().chain(inbox.try_iter().take(1000))
+            {
+                match message {
+                    Message::Event(id, event) => self.take(id, event),
+                    Message::Done(done) => self.finish(&done.0, done.1),
+                }
+            }
+            let lifetime = if self.tickets.is_empty() { HOUSEKEEPING } else { FRESH };
+            if self.refreshed_at.is_none_or(|at| at.elapsed() >= lifetime) {
+                self.refresh(|record| record.identity.sharing.is_some());
+            } else if self.tickets.is_empty() {
+                continue;
+            }
+            pause = self.round().unwrap_or(HOUSEKEEPING);
+        }
+    }
+
+    fn take(&mut self, id: ConnectionId, event: Event) {
+        if !matches!(event, Event::Busy(_)) {
+            self.refreshed_at = None;
+        }
+        match event {
+            Event::Registered(identity, member) => {
+                let known =
+                    self.records.iter().find(|(_, record)| record.identity.is_same(&identity));
+                let workload = known.map(|(&id, _)| id).unwrap_or_else(|| {
+                    self.last_id += 1;
+                    self.last_id
+                });
+                self.records
+                    .entry(workload)
+                    .or_insert_with(|| Record::new(identity))
+                    .members
+                    .insert(id, *member);
+            }
+            Event::Asked(pid, call, channel) => self.add_ticket(id, Some(pid), call, channel),
+            Event::Leased(lease) => {
+                self.add_ticket(id, None, Call::Wake, lease.channel.clone());
+                self.leases.insert(id, lease);
+            }
+            Event::Busy(is_busy) => {
+                if let Some(lease) = self.leases.get_mut(&id) {
+                    lease.idle_since = (!is_busy).then(Instant::now);
+                }
+            }
+            Event::Queried(user, call, answer) => _ = answer.send(self.report(user, &call)),
+            Event::Closed => {
+                self.tickets.remove(&id);
+                self.leases.remove(&id);
+                self.records.retain(|_, record| {
+                    record.members.remove(&id);
+                    !record.members.is_empty()
+                });
+            }
+        }
+    }
+
+    fn add_ticket(
+        &mut self,
+        id: ConnectionId,
+        pid: Option<u32>,
+        call: Call,
+        channel: Arc<Channel>,
+    ) {
+        let failures = if let Call::Room { failures, .. } = call { failures } else { 0 };
+        let (since, not_before, reason) = (Instant::now(), Instant::now(), "its turn");
+        self.tickets.insert(
+            id,
+            Ticket { pid, call, channel, since, failures, not_before, stuck_since: None, reason },
+        );
+    }
+
+    /// Asks the `chosen` workloads for their statuses, and NVML for the free memory.
+    fn refresh(&mut self, chosen: fn(&Record) -> bool) {
+        // A process in the middle of a move would show neither of its tiers.
+        self.records
+            .values_mut()
+            .filter(|it| chosen(it) && !it.is_moving)
+            .for_each(Record::refresh);
+        match (self.config.list_cards)() {
+            Ok(cards) => self.cards = cards,
+            Err(why) => tracing::warn!("the GPUs' free memory is not known: {why}"),
+        }
+        let users = self.records.values().flat_map(|record| {
+            record
+                .members
+                .values()
+                .filter_map(|member| Some((record.identity.user, member.keeper_group?)))
+        });
+        self.keepers.want(users.collect());
+        self.refreshed_at = Some(Instant::now());
+    }
+
+    /// The sharing workload that a ticket is for.
+    fn workload_of(&self, id: ConnectionId, ticket: &Ticket) -> Option<WorkloadId> {
+        let is_meant = |record: &Record| match ticket.pid {
+            Some(pid) => {
+                record.identity.sharing.is_some() && record.members.values().any(|it| it.pid == pid)
+            }
+            None => self.leases.get(&id).is_some_and(|lease| lease.is_on(&record.identity)),
+        };
+        self.records.iter().find(|(_, record)| is_meant(record)).map(|(&id, _)| id)
+    }
+
+    fn ledger(&self) -> Ledger {
+        let managed = self.records.iter().filter(|(_, record)| record.is_managed());
+        let workloads = BTreeMap::from_iter(managed.map(|(&id, record)| {
+            let leases =
+                self.leases.values().filter(|it| it.is_granted && it.is_on(&record.identity));
+            (id, record.workload(&Vec::from_iter(leases), self.config.turn))
+        }));
+        let waiter = |(&connection, ticket): (_, &Ticket)| {
+            let workload =
+                self.workload_of(connection, ticket).filter(|id| workloads.contains_key(id))?;
+            let allocation = match &ticket.call {
+                Call::Room { gpu, bytes, .. } => {
+                    Some(Allocation { gpu: gpu.clone(), bytes: *bytes })
+                }
+                Call::Wake => None,
+                _ => return None,
+            };
+            let (failures, waited) = (ticket.failures, ticket.since.elapsed());
+            Some(Waiter { connection, workload, allocation, failures, waited })
+        };
+        let waiters = self.tickets.iter().filter_map(waiter).collect();
+        Ledger { cards: self.cards.clone(), workloads, waiters, turn: self.config.turn }
+    }
+
+    fn answer(&mut self, id: ConnectionId, notice: &Notice) {
+        let Some(ticket) = self.tickets.get(&id) else { return };
+        if let Notice::Granted(()) = notice {
+            if let Some(record) =
+                self.workload_of(id, ticket).and_then(|it| self.records.get_mut(&it))
+            {
+                record.served_at = Instant::now();
+                record.figures.waits.observe(self.tickets[&id].since.elapsed().as_secs_f64());
+            }
+            self.leases.entry(id).and_modify(|lease| lease.is_granted = true);
+        }
+        let _ = self.tickets.remove(&id).map(|ticket| ticket.channel.send(notice, None));
+    }
+
+    fn finish(&mut self, job: &Job, Outcome { moved, failed, time }: Outcome) {
+        self.refreshed_at = None;
+        self.busy_gpus.retain(|gpu| !job.gpus.contains(gpu));
+        for one in job.moves() {
+            let Some(record) = self.records.get_mut(&one.workload) else { continue };
+            (record.is_moving, record.is_yielding) = (false, false);
+            record.refresh();
+            if let Some(&(_, time)) = moved.iter().find(|(id, _)| *id == one.workload) {
+                let (identity, to) = (&record.identity, record.tier());
+                self.moves.add(identity.user, (identity.pid, &identity.name), [one.from, to], time);
+                record.figures.moves.with_label_values(&[to.to_string()]).inc();
+                (record.last_error, record.lacks_host_memory) = (None, false);
+            }
+            if let Some((_, failure)) = failed.as_ref().filter(|(id, _)| *id == one.workload) {
+                note_failure(record, &one.request, failure);
+            }
+        }
+        let Some((id, ticket)) = job.waiter.and_then(|id| Some((id, self.tickets.get(&id)?)))
+        else {
+            return;
+        };
+        let workload = self.workload_of(id, ticket);
+        match failed {
+            None => {
+                if let Some(record) = workload.and_then(|it| self.records.get_mut(&it)) {
+                    record.figures.switches.observe(time.as_secs_f64());
+                    if job.arrival.is_some()
+                        || record.turn_began.elapsed() >= record.turn(self.config.turn)
+                    {
+                        (record.turn_began, record.switch_time) = (Instant::now(), time);
+                    }
+                }
+                self.answer(id, &Notice::Granted(()));
+            }
+            Some((of, failure)) if Some(of) == workload && !may_pass(&failure) => {
+                self.answer(id, &Notice::Refused(failure.cause().into()));
+            }
+            Some((of, _)) => {
+                self.tickets.entry(id).and_modify(|ticket| {
+                    ticket.failures += u32::from(Some(of) == workload && ticket.call == Call::Wake);
+                    ticket.not_before = Instant::now() + RETRY;
+                });
+            }
+        }
+    }
+}
+
+fn may_pass(failure: &Failure) -> bool {
+    failure.is_for_lack_of_room() || failure.kind == Some(ErrorKind::NotReady)
+}
+
+/// Has the next plan go another way.
+fn note_failure(record: &mut Record, request: &Request, failure: &Failure) {
+    tracing::warn!("cannot move {:?} ({}): {failure}", record.identity.name, record.identity.pid);
+    record.figures.failures.inc();
+    record.last_error = Some(failure.cause().into());
+    let Request::Suspend(suspend) = request else { return };
+    let is_refused = failure.kind == Some(ErrorKind::NotSupported);
+    if is_refused && !suspend.keep_context {
+        record.must_keep_context = true;
+    } else if failure.is_for_lack_of_room() && !suspend.spill {
+        record.lacks_host_memory = true;
+    } else {
+        record.stuck_until =
+            Some(Instant::now() + AFTER_FAILURE[usize::from(is_refused || suspend.spill)]);
+    }
+}

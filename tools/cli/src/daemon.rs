@@ -1,0 +1,64 @@
+//! `gpuckpt daemon`, and its metrics over HTTP.
+
+use crate::{
+    arguments::DaemonArguments,
+    metrics, nvml,
+    service::{allow_all_descriptors, become_a_service, runtime_folder},
+};
+use axum::{
+    Router,
+    http::{StatusCode, header},
+    routing::get,
+};
+use rustix::process::geteuid;
+use std::{
+    convert::Infallible,
+    io,
+    net::{SocketAddr, TcpListener},
+    thread,
+};
+
+pub fn run(
+    DaemonArguments { turn, host_budget, metrics, no_keeper }: DaemonArguments,
+) -> Result<Infallible, String> {
+    become_a_service()?;
+    allow_all_descriptors();
+    // While one handle is open, the next costs nothing.
+    let _nvml = nvml::hold_open()?;
+    if let Some(address) = metrics {
+        serve_metrics(address)
+            .map_err(|error| format!("cannot serve the metrics on {address}: {error}"))?;
+    }
+    gpuckpt_daemon::serve(gpuckpt_daemon::Config {
+        folder: runtime_folder()?,
+        user: geteuid().as_raw(),
+        turn,
+        host_budget,
+        keeper: (!no_keeper).then(|| vec!["keeper".into()]),
+        list_cards: nvml::list_cards,
+        list_gpus: nvml::list_gpus,
+    })
+}
+
+fn serve_metrics(address: SocketAddr) -> io::Result<()> {
+    let listener = TcpListener::bind(address)?;
+    listener.set_nonblocking(true)?;
+    tracing::info!("the metrics are at http://{}/metrics", listener.local_addr()?);
+    // One scrape at a time, so that many cannot keep the daemon from its work.
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(1)
+        .build()?;
+    let scrape = async || match tokio::task::spawn_blocking(metrics::collect).await {
+        Ok(Ok(text)) => Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)),
+        Ok(Err(failure)) => Err((StatusCode::INTERNAL_SERVER_ERROR, failure.to_string())),
+        Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),
+    };
+    let router = Router::new().route("/metrics", get(scrape));
+    thread::spawn(move || {
+        runtime.block_on(async {
+            axum::serve(tokio::net::TcpListener::from_std(listener)?, router).await
+        })
+    });
+    Ok(())
+}
