@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,8 +17,8 @@ from tests import floats, sharing, support
 from tests.servers import Servers, criu_works
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, GiB, MiB
-from tools.devkit.keeper import Keeper
 from tools.devkit.remote import Remote
+from tools.devkit.services import Daemon, Keeper
 
 sys.path.insert(0, str(product.PACKAGES))
 cloudpickle.register_pickle_by_value(floats)
@@ -72,6 +73,18 @@ def public():
 
 
 @pytest.fixture
+def as_user(public):
+    """Runs the command as another user."""
+    command = shutil.copy(product.COMMAND, public)
+
+    def as_user(user, *words):
+        options = {"user": user, "group": user, "capture_output": True, "text": True}
+        return subprocess.run([command, *map(str, words)], **options)
+
+    return as_user
+
+
+@pytest.fixture
 def start():
     """Starts a program that does as it is told. It ends with the test."""
     with contextlib.ExitStack() as programs:
@@ -102,6 +115,35 @@ def start_keeper(cards):
 @pytest.fixture
 def keeper(start_keeper):
     return start_keeper()
+
+
+@pytest.fixture
+def start_daemon(cards):
+    """Starts a daemon with short turns. It ends with the test."""
+    with contextlib.ExitStack() as daemons:
+
+        def start_daemon(*flags, turn="500ms", keeper=False):
+            flags = ["--turn", turn, *["--no-keeper"] * (not keeper), *flags]
+            return daemons.enter_context(Daemon(*flags))
+
+        yield start_daemon
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    return start_daemon()
+
+
+@pytest.fixture
+def sharer(start):
+    """Starts a program that shares its GPU, as a workload of its own."""
+
+    def sharer(name, launcher=(), cuda=True, **variables):
+        launcher = [*launcher, product.COMMAND, "run", "--"]
+        variables = {"GPUCKPT_SHARE": 1, "GPUCKPT_NAME": name, **variables}
+        return start(preload=False, cuda=cuda, launcher=launcher, **variables)
+
+    return sharer
 
 
 @pytest.fixture

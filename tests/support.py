@@ -21,7 +21,7 @@ DEINITIALIZED, ILLEGAL_STATE, NOT_READY, ILLEGAL_ADDRESS, NOT_SUPPORTED = 4, 401
 CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, UNKNOWN = 900, 901, 999
 # glibc would otherwise keep the simulated kernels' large buffers, in the arena of each thread.
 STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": 128 * KiB}
-NOBODY = 65534
+NOBODY, PR_SET_DUMPABLE = 65534, 4
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 
 
@@ -84,6 +84,16 @@ def become(cu, user):
     os.setgroups([])
     os.setresgid(user, user, user)
     os.setresuid(user, user, user)
+
+
+def set_dumpable(cu, is_dumpable):
+    ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, int(is_dumpable), 0, 0, 0)
+
+
+def request(app, command, **fields):
+    """The reply to one request on the control socket."""
+    line = json.dumps({"version": 1, "command": command, **fields})
+    return exchange(socket_name(app.pid), f"{line}\n".encode())
 
 
 @contextlib.contextmanager

@@ -3,33 +3,24 @@
 import ctypes
 import json
 import os
-import shutil
-import subprocess
 
 import pytest
 
-from tests.support import NOBODY, become, cycle, eventually, exchange, fill, intact, socket_name
-from tools.devkit import product
+from tests.support import (
+    NOBODY,
+    become,
+    cycle,
+    eventually,
+    exchange,
+    fill,
+    intact,
+    set_dumpable,
+    socket_name,
+)
 from tools.devkit.cuda import Cuda
 
 pytestmark = pytest.mark.root
-PR_SET_DUMPABLE, NEW_USER_NAMESPACE, STRANGER = 4, 0x10000000, 4242
-
-
-def set_dumpable(cu, is_dumpable):
-    ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, int(is_dumpable), 0, 0, 0)
-
-
-@pytest.fixture
-def as_user(public):
-    """Runs the command as another user."""
-    command = shutil.copy(product.COMMAND, public)
-
-    def as_user(user, *words):
-        options = {"user": user, "group": user, "capture_output": True, "text": True}
-        return subprocess.run([command, *map(str, words)], **options)
-
-    return as_user
+NEW_USER_NAMESPACE, STRANGER = 0x10000000, 4242
 
 
 @pytest.fixture

@@ -6,20 +6,22 @@ import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from tools.devkit import product
-from tools.devkit.engines import LLAMA, Server, prompt, streaming
+from tools.devkit.engines import LLAMA, Client, Server, prompt, streaming
+
+Served = TypeVar("Served", bound=Client)
 
 
-class Probe:
+class Probe(Generic[Served]):
     """A greedy request whose prompt stays in the prefix cache.
 
     An engine computes a prompt that it has cached with other kernels than a new one, so there are
     two right answers. A prefix cache that pointed at discarded blocks would give a third.
     """
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Served) -> None:
         self.server, self._tokens = server, prompt("probe", 600)
         self._right = [self._ask(), self._ask()]
         self.check()
@@ -44,7 +46,7 @@ def await_state(server: Server, state: str, seconds: float = 60) -> None:
         time.sleep(0.02)
 
 
-def cycles_under_load(probe: Probe, count: int) -> list[int]:
+def cycles_under_load(probe: Probe[Server], count: int) -> list[int]:
     """Every second cycle discards. Returns the bytes that each has discarded.
 
     The probe comes once the streams have ended, since a batch's size changes its rounding.
@@ -74,7 +76,7 @@ def discard_under_a_request(server: Server) -> None:
         raise RuntimeError(f"a request's answer is {disturbed}, and was {right}")
 
 
-def cycle_by_signals(probe: Probe, pid: int) -> None:
+def cycle_by_signals(probe: Probe[Server], pid: int) -> None:
     os.kill(pid, signal.SIGUSR1)
     await_state(probe.server, "suspended")
     os.kill(pid, signal.SIGUSR2)
@@ -82,7 +84,7 @@ def cycle_by_signals(probe: Probe, pid: int) -> None:
     probe.check()
 
 
-def idle_wake(probe: Probe) -> dict[str, Any]:
+def idle_wake(probe: Probe[Server]) -> dict[str, Any]:
     """Wait for a server under `GPUCKPT_IDLE` to leave, and time the request that brings it back."""
     server = probe.server
     await_state(server, "suspended")
@@ -95,7 +97,7 @@ def idle_wake(probe: Probe) -> dict[str, Any]:
     return {"seconds": seconds, "gpu_mib_idle": used, "discarded_bytes": discarded}
 
 
-def snapshot_and_restore(probe: Probe, folder: Path) -> dict[str, Any]:
+def snapshot_and_restore(probe: Probe[Server], folder: Path) -> dict[str, Any]:
     """End the server in a snapshot, and time its restore from the page cache to a first token."""
     server = probe.server
     tree = product.descendants(server.pid)

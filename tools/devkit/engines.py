@@ -12,7 +12,6 @@ import random
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -76,53 +75,11 @@ def prompt(seed: object, length: int) -> list[int]:
     return [rng.randrange(1000, models.VOCABULARY) for _ in range(length)]
 
 
-class Server:
-    """It answers once it is made, and ends with its `with` block."""
+class Client:
+    """Talks to one model on a port. `read_log` gives what its server has printed."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        shape: str,
-        folder: Path,
-        flags: Sequence[str] = (),
-        preload: bool = True,
-        **variables: object,
-    ) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
-        self.engine, self.log = engine, folder / f"{engine.name}-{self.port}.log"
-        self.model = engine.model(shape, folder)
-        launcher = [str(product.COMMAND), "run", "--no-io-uring", "--"] if preload else []
-        address = ["--host", "127.0.0.1", "--port", str(self.port)]
-        words = [*(engine.command() or []), *engine.words, str(self.model), *address, *flags]
-        # A worker that is forked would hold the GPU's descriptors, which CRIU cannot save.
-        environment = product.environment(False, VLLM_WORKER_MULTIPROC_METHOD="spawn", **variables)
-        environment["PYTHONPATH"] += f":{os.environ.get('PYTHONPATH', '')}".rstrip(":")
-        began = time.perf_counter()
-        with self.log.open("a") as log:
-            self.process = subprocess.Popen(
-                [*launcher, *words],
-                env=environment,
-                start_new_session=True,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
-        self.pid = self.process.pid
-        try:
-            self._await_start()
-        except BaseException:
-            self.kill()
-            raise
-        self.start_seconds = time.perf_counter() - began
-
-    def _await_start(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError), self._open(self.engine.ready):
-                return
-            time.sleep(0.2)
-        raise RuntimeError(f"{self.engine.name} has not started: {self.log.read_text()[-4000:]}")
+    def __init__(self, engine: Engine, port: int, model: str, read_log: Callable[[], str]) -> None:
+        self.engine, self.port, self.model, self.read_log = engine, port, model, read_log
 
     def _open(self, path: str, body: object = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
@@ -143,7 +100,7 @@ class Server:
         if self.engine is LLAMA:
             # What it reuses of a prompt depends on the requests before, and changes the rounding.
             greedy["cache_prompt"] = False
-        return {"model": str(self.model), "prompt": tokens, **greedy, **more}
+        return {"model": self.model, "prompt": tokens, **greedy, **more}
 
     def generate(self, tokens: list[int], count: int) -> None:
         if (
@@ -180,7 +137,7 @@ class Server:
         if self.engine is LLAMA:
             slots = json.loads(self.get("/props"))
             return int(slots["total_slots"] * slots["default_generation_settings"]["n_ctx"])
-        said = self.log.read_text().rpartition("GPU KV cache size: ")[2]
+        said = self.read_log().rpartition("GPU KV cache size: ")[2]
         return int(said.split()[0].replace(",", ""))
 
     def fill_cache(self, seed: object) -> None:
@@ -190,6 +147,54 @@ class Server:
         )
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda tokens: self.stream(tokens, 1), prompts))
+
+
+class Server(Client):
+    """It answers once it is made, and ends with its `with` block."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        shape: str,
+        folder: Path,
+        flags: Sequence[str] = (),
+        preload: bool = True,
+        **variables: object,
+    ) -> None:
+        port = product.free_port()
+        self.log = folder / f"{engine.name}-{port}.log"
+        super().__init__(engine, port, str(engine.model(shape, folder)), self.log.read_text)
+        launcher = [str(product.COMMAND), "run", "--no-io-uring", "--"] if preload else []
+        address = ["--host", "127.0.0.1", "--port", str(self.port)]
+        words = [*(engine.command() or []), *engine.words, self.model, *address, *flags]
+        # A worker that is forked would hold the GPU's descriptors, which CRIU cannot save.
+        environment = product.environment(False, VLLM_WORKER_MULTIPROC_METHOD="spawn", **variables)
+        environment["PYTHONPATH"] = product.python_path()
+        began = time.perf_counter()
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                [*launcher, *words],
+                env=environment,
+                start_new_session=True,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        self.pid = self.process.pid
+        try:
+            self._await_start()
+        except BaseException:
+            self.kill()
+            raise
+        self.start_seconds = time.perf_counter() - began
+
+    def _await_start(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), self._open(self.engine.ready):
+                return
+            time.sleep(0.2)
+        raise RuntimeError(f"{self.engine.name} has not started: {self.log.read_text()[-4000:]}")
 
     def gpuckpt(self, action: str, *flags: object) -> list[Any]:
         """The status of each process of the tree, the one with the most GPU memory first."""

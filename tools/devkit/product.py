@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import socket
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,6 +34,16 @@ def environment(preload: bool, **variables: object) -> dict[str, str]:
     return {**os.environ, **{name: str(value) for name, value in extra.items()}}
 
 
+def python_path() -> str:
+    """For a program that needs this process's packages beside ours."""
+    return f"{ROOT}:{PACKAGES}:{os.environ.get('PYTHONPATH', '')}".rstrip(":")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 def run(*words: object, **options: Any) -> subprocess.CompletedProcess[str]:
     """Run the command, whatever comes of it."""
     return subprocess.run([COMMAND, *map(str, words)], capture_output=True, text=True, **options)
@@ -60,6 +71,14 @@ def descendants(pid: int) -> list[int]:
     return [pid, *(below for child in children for below in descendants(int(child)))]
 
 
+def is_alive(pid: int) -> bool:
+    """Whether the process exists and has not ended."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
+    except OSError:
+        return False
+
+
 @contextlib.contextmanager
 def adopting_orphans() -> Iterator[None]:
     """The orphans of a killed tree keep their pids until somebody waits for them."""
@@ -80,5 +99,14 @@ def reap(pids: list[int]) -> bool:
 
 def gpu_used_mib() -> int:
     """The memory in use on all GPUs, by any process."""
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return sum(map(int, subprocess.check_output(query).split()))
+    return sum(_of_each_gpu("memory.used"))
+
+
+def gpu_total_mib() -> int:
+    """The first GPU's capacity."""
+    return _of_each_gpu("memory.total")[0]
+
+
+def _of_each_gpu(field: str) -> list[int]:
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
+    return [*map(int, subprocess.check_output(query).split())]
