@@ -21,7 +21,10 @@ from bench import (
     overhead,
     preemption,
     savings,
+    sharing,
+    sharing_tables,
     swap,
+    switching,
     tables,
 )
 from bench.workloads import ROWS
@@ -41,10 +44,10 @@ def machine() -> cycles.Json:
 
 
 def main() -> None:
-    others = {**overhead.MEASUREMENTS, **savings.MEASUREMENTS}
+    others = {**overhead.MEASUREMENTS, **savings.MEASUREMENTS, **sharing.MEASUREMENTS}
     others |= {"cold_start": cold_start.measure, "disk": disk.measure, "swap": swap.measure}
     others |= {"discard": discard.measure, "preemption": preemption.measure}
-    known = [*engines.ROWS, *ROWS, *others]
+    known = [*engines.ROWS, *switching.ROWS, *ROWS, *others]
     parser = argparse.ArgumentParser("python3 -m bench", description=__doc__)
     parser.add_argument(
         "rows",
@@ -66,6 +69,7 @@ def main() -> None:
     if unknown := set(arguments.rows) - set(known):
         parser.error(f"no row {', '.join(sorted(unknown))}; there are {', '.join(known)}")
     missing = set(engines.ROWS) - set(engines.installed())
+    missing |= set(switching.ROWS) if "vllm" in missing else set()
     if absent := missing & set(arguments.rows):
         parser.error(f"{', '.join(sorted(absent))} is not installed")
     if arguments.cycles < 2 or arguments.stock_cycles < 0:
@@ -90,7 +94,10 @@ def main() -> None:
                 results["rows"][row] = cycles.measure(cu, row, *counts)
             elif row in engines.ROWS:
                 results.setdefault("engines", {})[row] = {}
-                engines.measure(row, results["engines"][row])
+                engines.measure(engines.ROWS[row], results["engines"][row])
+            elif row in switching.ROWS:
+                results.setdefault("switching", {})[row] = {}
+                engines.measure(switching.ROWS[row], results["switching"][row])
             else:
                 results[row] = others[row]()
         except Exception:
@@ -101,7 +108,8 @@ def main() -> None:
             arguments.out.write_text(json.dumps(rounded, indent=1) + "\n")
     if "engines" in results:
         print(engine_tables.markdown(results))
-    if not set(rows) <= set(engines.ROWS):
+    print(sharing_tables.markdown(results), end="")
+    if not set(rows) <= {*engines.ROWS, *switching.ROWS, *sharing.MEASUREMENTS}:
         print(tables.markdown(results))
     if failed:
         sys.exit(f"bench: these rows failed: {', '.join(failed)}")

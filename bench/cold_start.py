@@ -18,7 +18,6 @@ from typing import Any
 
 from bench.cycles import Json, by_driver, timed
 from tools.devkit.cuda import Cuda
-from tools.devkit.keeper import Keeper
 from tools.devkit.product import (
     COMMAND,
     adopting_orphans,
@@ -28,6 +27,7 @@ from tools.devkit.product import (
     gpuckpt,
     reap,
 )
+from tools.devkit.services import Keeper
 
 CRIU = os.environ.get("GPUCKPT_CRIU", "criu")
 PROMPTS = (1, 2, 3)

@@ -12,9 +12,9 @@ from typing import Any
 
 from bench.workloads import CORES, DOUBLEWORD, WITH_KEEPER, WORKLOADS
 from tools.devkit.cuda import Cuda, CudaError, MiB
-from tools.devkit.keeper import Keeper
 from tools.devkit.product import SHIM, gpu_used_mib, gpuckpt, host_bytes
 from tools.devkit.remote import Remote
+from tools.devkit.services import Keeper
 
 Json = dict[str, Any]
 

@@ -19,7 +19,7 @@ from tools.devkit import product
 from tools.devkit.cuda import Cuda
 from tools.devkit.engine_checks import Probe
 from tools.devkit.engines import LLAMA, SGLANG, VLLM, Server, prompt
-from tools.devkit.keeper import Keeper
+from tools.devkit.services import Keeper
 
 SHAPE = os.environ.get("ENGINE_SHAPE", "8b")
 DISCARD, KEEP_CONTEXT = ("--discard",), ("--discard", "--keep-context")
@@ -38,7 +38,9 @@ def await_pins() -> None:
         time.sleep(0.05)
 
 
-def cycles(probe: Probe, flags: tuple[str, ...] = (), fills: int = 0, count: int = 3) -> Json:
+def cycles(
+    probe: Probe[Server], flags: tuple[str, ...] = (), fills: int = 0, count: int = 3
+) -> Json:
     """The first `fills` cycles follow traffic that fills the cache. Only their suspends count."""
     server, suspends, resumes = probe.server, [], []
     for turn in range(count):
@@ -59,7 +61,7 @@ def cycles(probe: Probe, flags: tuple[str, ...] = (), fills: int = 0, count: int
     }
 
 
-def without_discarding(probe: Probe, result: Json) -> None:
+def without_discarding(probe: Probe[Server], result: Json) -> None:
     result["start_seconds"] = probe.server.start_seconds
     result["gpu_mib_running"] = product.gpu_used_mib()
     result["fresh"] = cycles(probe)
@@ -68,7 +70,7 @@ def without_discarding(probe: Probe, result: Json) -> None:
 
 
 @contextlib.contextmanager
-def discarding(probe: Probe, result: Json) -> Iterator[None]:
+def discarding(probe: Probe[Server], result: Json) -> Iterator[None]:
     """Without the keeper, and then with one that lasts for the block."""
     # This shrinks the image that held the whole cache.
     cycles(probe, DISCARD, count=1)
@@ -82,7 +84,7 @@ def discarding(probe: Probe, result: Json) -> Iterator[None]:
         yield
 
 
-def under_load(probe: Probe, result: Json, count: int) -> None:
+def under_load(probe: Probe[Server], result: Json, count: int) -> None:
     server = probe.server
     result["cycles_under_load"] = len(checks.cycles_under_load(probe, count))
     checks.discard_under_a_request(server)
@@ -91,12 +93,12 @@ def under_load(probe: Probe, result: Json, count: int) -> None:
     result["signals_work"] = True
 
 
-def idle_and_snapshot(probe: Probe, folder: Path, result: Json) -> None:
+def idle_and_snapshot(probe: Probe[Server], folder: Path, result: Json) -> None:
     result["idle"] = checks.idle_wake(probe)
     result["snapshot"] = checks.snapshot_and_restore(probe, folder / "snapshot")
 
 
-def swaps(here: Probe, away: Probe, flags: tuple[str, ...]) -> Json:
+def swaps(here: Probe[Server], away: Probe[Server], flags: tuple[str, ...]) -> Json:
     """Four swaps, of which the last two are of a server whose cache is full."""
     samples = []
     for turn in range(4):
@@ -119,7 +121,7 @@ def swaps(here: Probe, away: Probe, flags: tuple[str, ...]) -> Json:
     }
 
 
-def stock_cycle(probe: Probe) -> Json:
+def stock_cycle(probe: Probe[Server]) -> Json:
     cu, tree = Cuda(), product.descendants(probe.server.pid)
     cu.cuInit(0)
     pids = [pid for pid in tree if "/dev/nvidia-uvm" in Path(f"/proc/{pid}/maps").read_text()]
@@ -131,7 +133,7 @@ def stock_cycle(probe: Probe) -> Json:
     return result
 
 
-def own_cycles(probe: Probe, release: str, take_back: str) -> Json:
+def own_cycles(probe: Probe[Server], release: str, take_back: str) -> Json:
     """The engine's own endpoints, as `cycles` with one fill. An earlier release has warmed them."""
     server, releases, returns = probe.server, [], []
     server.fill_cache(time.time())
@@ -250,6 +252,6 @@ def installed() -> list[str]:
     return [row for row, it in zip(ROWS, (VLLM, SGLANG, LLAMA), strict=True) if it.command()]
 
 
-def measure(row: str, result: Json) -> None:
+def measure(row: Callable[[Path, Json], None], result: Json) -> None:
     with tempfile.TemporaryDirectory() as folder, product.adopting_orphans():
-        ROWS[row](Path(folder), result)
+        row(Path(folder), result)

@@ -6,9 +6,9 @@ from typing import Any
 
 from bench.cycles import Json, by_driver, load, on_workload, run_cycles, timed
 from tools.devkit.cuda import Cuda
-from tools.devkit.keeper import Keeper
 from tools.devkit.product import gpuckpt
 from tools.devkit.remote import Remote
+from tools.devkit.services import Keeper
 
 ROW, SWAPS = "44g-server", 6
 
