@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import http.client
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -85,7 +84,7 @@ def router() -> Json:
         async with stand_in.open_streams(endpoint.port, "a", STREAMS):
             return added_seconds(endpoint.port, port)
 
-    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    stand_in.allow_all_descriptors()
     config: Json = {"models": {"a": {"command": stand_in.command()}}}
     with (
         tempfile.TemporaryDirectory() as folder,

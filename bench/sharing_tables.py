@@ -22,13 +22,15 @@ def switches(results: Json) -> Iterator[list[str]]:
 def remarks(results: Json) -> Iterator[str]:
     if it := results.get("training"):
         yield (
-            f"Three training jobs of {it['bytes'] / 2**30:.0f} GiB take {it['at_once_seconds']:.0f} s "
-            f"at once, and {it['in_turn_seconds']:.0f} s one after another."
+            f"Three training jobs of {it['bytes'] / 2**30:.0f} GiB take "
+            f"{it['at_once_seconds']:.0f} s at once, "
+            f"and {it['in_turn_seconds']:.0f} s one after another."
         )
     if it := results.get("router"):
         yield (
             f"The router adds {it['added_seconds'] * 1e3:.2f} ms to a request, and "
-            f"{it['added_seconds_beside_streams'] * 1e3:.2f} ms beside {it['streams']} open streams."
+            f"{it['added_seconds_beside_streams'] * 1e3:.2f} ms "
+            f"beside {it['streams']} open streams."
         )
 
 

@@ -27,9 +27,10 @@ GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)
+    return value
 
 
 def socket_name(pid):

@@ -12,7 +12,10 @@ install -D -m 644 include/gpuckpt.h "$to/include/gpuckpt.h"
 for file in libgpuckpt.so dropin/cuda-checkpoint sim/libcuda.so.1 sim/libnvidia-ml.so.1 sim/nvidia-smi; do
     install -D "$built/$file" "$to/libexec/gpuckpt/$file"
 done
-mkdir -p "$to/lib"
+mkdir -p "$to/lib/systemd/system"
+unit=$(cat tools/gpuckpt-daemon.service)
+printf '%s"%s/bin/gpuckpt"%s\n' "${unit%%/usr/local/bin/gpuckpt*}" "$PREFIX" "${unit#*/usr/local/bin/gpuckpt}" \
+    >"$to/lib/systemd/system/gpuckpt-daemon.service"
 ln -sf ../libexec/gpuckpt/libgpuckpt.so "$to/lib/"
 for pair in bash:bash-completion/completions/gpuckpt zsh:zsh/site-functions/_gpuckpt \
     fish:fish/vendor_completions.d/gpuckpt.fish; do

@@ -106,5 +106,7 @@ def test_make_installs_without_python(tmp_path):
     )
     check_command(prefix)
     assert (prefix / "lib/libgpuckpt.so").is_file()
+    unit = (prefix / "lib/systemd/system/gpuckpt-daemon.service").read_text()
+    assert f'\nExecStart="{prefix}/bin/gpuckpt" daemon\nRestart=always\n' in unit
     refused = subprocess.run([prefix / "bin/gpuckpt", "lib-path", "--json"], capture_output=True)
     assert "without spaces" in json.loads(refused.stdout)["error"]["message"]

@@ -8,6 +8,7 @@ import http.client
 import os
 import random
 import signal
+import socket
 import threading
 import time
 from collections import Counter
@@ -75,11 +76,13 @@ def test_five_servers_start_at_once_and_none_waits_for_more_than_a_turn_of_each_
 @pytest.mark.timeout(SECONDS + 60 + 20 * COUNT)
 def test_kills_at_random_lose_no_other_process_and_no_byte(start_daemon, cards, tmp_path):
     (cards / "0").write_text(f"{4 * GiB - 500 * MiB} {4 * GiB - 500 * MiB}\n")
-    rng, daemon = random.Random(SEED), start_daemon(turn="200ms", keeper=True)
+    rng = random.Random(SEED)
+    # The router starts the daemons that follow this one.
+    start_daemon(turn="200ms", keeper=True)
     models = {
         f"m{n}": {"command": stand_in.command(4, rng.choice((32, 160)))} for n in range(COUNT)
     }
-    config = {"models": models, "listen": product.free_port()}
+    config = {"models": models, "listen": product.free_port(), "daemon": {"turn": "200ms"}}
     counts, killed, pids, stop = Counter(), set(), {}, threading.Event()
 
     def keep_asking(rng):
@@ -97,18 +100,25 @@ def test_kills_at_random_lose_no_other_process_and_no_byte(start_daemon, cards, 
             time.sleep(rng.random() / 5)
 
     def kill_a_server():
+        daemons_pid()
         with contextlib.suppress(IndexError, ProcessLookupError):
             name, workload = rng.choice(sorted(workloads().items()))
             os.kill(workload["pid"], signal.SIGKILL)
             kills[name] += 1
+            counts["servers"] += 1
             killed.add(workload["pid"])
 
-    def restart(service):
-        if service is router:
-            killed.update(product.descendants(router.process.pid))
-        service.kill()
-        time.sleep(rng.random())
-        service.start()
+    def check_that_only_the_killed_have_ended():
+        lines = router.log().rpartition("listening on http")[2].splitlines()
+        assert not Counter(it.split('"')[1] for it in lines if has_ended(it)) - kills, router.log()
+
+    def restart_the_router():
+        check_that_only_the_killed_have_ended()
+        killed.update(product.descendants(router.process.pid))
+        router.kill()
+        router.start()
+        kills.clear()
+        assert router.post({"model": [*models][rng.randrange(COUNT)]})[0] == 200
 
     kills, sizes = Counter(), []
     with (
@@ -123,13 +133,13 @@ def test_kills_at_random_lose_no_other_process_and_no_byte(start_daemon, cards, 
             while (part := (time.monotonic() - start) / SECONDS) < 1:
                 time.sleep(rng.random() * 3)
                 if part > 0.5:
-                    sizes.append(product.host_bytes(daemon.process.pid))
+                    sizes.append(product.host_bytes(daemons_pid()))
                     kill_a_server()
-                elif counts["routers"] < 3 * part:
-                    restart(router)
+                elif counts["daemons"] and counts["routers"] < 6 * part:
+                    restart_the_router()
                     counts["routers"] += 1
-                elif rng.random() < 0.6:
-                    restart(daemon)
+                elif not counts["daemons"] or rng.random() < 0.6:
+                    os.kill(daemons_pid(), signal.SIGKILL)
                     counts["daemons"] += 1
                 else:
                     kill_a_server()
@@ -139,14 +149,25 @@ def test_kills_at_random_lose_no_other_process_and_no_byte(start_daemon, cards, 
             client.result()
         for name in models:
             eventually(lambda name=name: router.post({"model": name})[0] == 200, 90)
-        ends = Counter(line.split('"')[1] for line in router.log().splitlines() if has_ended(line))
-        assert not ends - kills, router.log()
+        check_that_only_the_killed_have_ended()
         assert all(product.is_alive(pid) for its in pids.values() for pid in its - killed)
         assert not any(it["cuda_state"] == 3 for it in gpuckpt("list") if is_ours(it, router))
-        threads = len(list(Path(f"/proc/{daemon.process.pid}/task").iterdir()))
-    print(f"{counts}, {kills.total()} servers killed; the daemon: {sizes[0]} to {sizes[-1]} bytes")
-    assert counts[200] > 0 and threads <= 2 * COUNT + 10
+        threads = len(list(Path(f"/proc/{daemons_pid()}/task").iterdir()))
+    print(f"{counts}; the daemon: {sizes[0]} to {sizes[-1]} bytes")
+    assert all(counts[it] for it in (200, "daemons", "routers", "servers"))
+    assert threads <= 2 * COUNT + 10
     assert sizes[-1] <= max(sizes[: 1 + len(sizes) // 2]) + 4 * MiB
+
+
+def daemons_pid():
+    """Waits for one that listens."""
+
+    def ask():
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(f"{os.environ['GPUCKPT_RUNTIME_DIR']}/daemon-{os.geteuid()}.sock")
+            return connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
+
+    return eventually(ask)
 
 
 def has_ended(line):

@@ -30,6 +30,11 @@ def command(weights_mib: int = 8, cache_mib: int = 0) -> list[str]:
     return [sys.executable, "-m", __name__, "{port}", str(weights_mib), str(cache_mib)]
 
 
+def allow_all_descriptors() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 def is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
@@ -150,5 +155,5 @@ async def serve(port: int, weights_mib: int, cache_mib: int) -> None:
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    allow_all_descriptors()
     asyncio.run(serve(*map(int, sys.argv[1:4])))

@@ -181,8 +181,8 @@ const VARIABLES: &[(&str, Reader)] = &[
         Ok(())
     }),
     ("NAME", |settings, value| {
-        let name = Some(value).filter(|it| it.len() <= MAX_NAME);
-        settings.name = Some(name.ok_or("a text of at most 256 bytes")?.into());
+        let name = Some(value).filter(|it| it.len() <= MAX_NAME && !it.contains(char::is_control));
+        settings.name = Some(name.ok_or("one line of at most 256 bytes")?.into());
         Ok(())
     }),
     ("SPILL_DIR", |settings, value| folder(value).map(|path| settings.spill_dir = path)),
@@ -348,8 +348,10 @@ mod tests {
 
     #[test]
     fn a_bad_value_gets_one_line_and_the_default() {
-        for (name, _) in VARIABLES.iter().filter(|(name, _)| !["LIB", "CRIU"].contains(name)) {
-            for value in ["two\nlines", "-1", "99999999999999999999999"] {
+        let of_the_command = ["LIB", "CRIU", "API_KEY"];
+        for (name, _) in VARIABLES.iter().filter(|(name, _)| !of_the_command.contains(name)) {
+            let values = ["two\nlines", &"9".repeat(MAX_NAME + 1), "-1"];
+            for value in values.into_iter().filter(|value| (*name, *value) != ("NAME", "-1")) {
                 let (settings, complaints) = read_all(&[(name, value)]);
                 assert_eq!(Settings { signals_at_load: false, ..settings }, Settings::default());
                 assert!(
