@@ -71,7 +71,9 @@ struct gpuckpt_callbacks {
      * has failed. */
     void (*after_resume)(void *data);
     void *data;
-    uint64_t reserved[4];
+    /* Called right before after_resume, in a copy that has been started from a snapshot. */
+    void (*after_restore)(void *data);
+    uint64_t reserved[3];
 };
 
 /* This works before CUDA has started too. `id` may be NULL. */

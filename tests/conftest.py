@@ -15,7 +15,7 @@ import pytest
 
 from tests import floats, sharing, support
 from tests.servers import Servers, criu_works
-from tools.devkit import product
+from tools.devkit import product, s3
 from tools.devkit.cuda import Cuda, GiB, MiB
 from tools.devkit.remote import Remote
 from tools.devkit.services import Daemon, Keeper
@@ -207,6 +207,20 @@ def servers(tmp_path):
         pytest.skip("this needs root, and CRIU 4 on the PATH or in GPUCKPT_CRIU")
     with Servers(tmp_path) as servers:
         yield servers
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("this needs SeaweedFS's weed")
+    with s3.seaweedfs(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def gateway(s3_port):
+    with s3.gateway_to(s3_port) as gateway:
+        yield gateway
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 from tests.support import eventually
-from tools.devkit import product
+from tools.devkit import job, product
 from tools.devkit.product import descendants, gpuckpt
 
 CRIU = os.environ.get("GPUCKPT_CRIU") or shutil.which("criu") or "criu"
@@ -68,8 +68,7 @@ class Servers(contextlib.ExitStack):
         self.callback(Server(pid, log).kill)
         return Server(pid, log)
 
-    def start(self, mebibytes=8, launcher=(), options=(), **variables):
-        command = [sys.executable, "-m", "tests.programs.server", str(mebibytes)]
+    def launch(self, command, launcher=(), options=(), **variables):
         with (log := next(self.logs)).open("w") as output:
             defaults = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             process = subprocess.Popen(
@@ -81,6 +80,18 @@ class Servers(contextlib.ExitStack):
         self.callback(process.wait)
         server = self.adopt(process.pid, log)
         server.process = process
+        return server
+
+    def start_job(self, losses, held_after, steps=20, device_mib=20, host_mib=0, **options):
+        """Starts tools/devkit/job.py, which waits after that step until its hold is removed."""
+        hold(losses, held_after)
+        started = self.launch(job.command(losses, steps, device_mib, host_mib), **options)
+        await_steps(losses, held_after)
+        return started
+
+    def start(self, mebibytes=8, launcher=(), options=(), **variables):
+        command = [sys.executable, "-m", "tests.programs.server", str(mebibytes)]
+        server = self.launch(command, launcher, options, **variables)
         eventually(lambda: server.lines())
         assert server.lines() == ["ready"]
         return server
@@ -90,6 +101,21 @@ class Servers(contextlib.ExitStack):
         server = self.adopt(report["pid"], log)
         server.report = report
         return server
+
+
+def hold(losses, step):
+    (partial := losses.with_name("hold")).write_text(str(step))
+    partial.rename(f"{losses}.hold")
+
+
+def await_steps(losses, count):
+    eventually(lambda: losses.exists() and losses.read_text().count("\n") >= count)
+
+
+def undisturbed_losses(folder, steps=20, device_mib=20, host_mib=0):
+    command = job.command(losses := folder / "undisturbed", steps, device_mib, host_mib)
+    subprocess.run(command, env=product.environment(False), check=True)
+    return losses.read_text()
 
 
 def await_end(pids):

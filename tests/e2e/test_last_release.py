@@ -1,12 +1,14 @@
 """A fleet is upgraded piece by piece, so each part works with the last release's other parts."""
 
 import json
+import os
+import shutil
 import subprocess
 
 import pytest
 
 from tests.sharing import Pair
-from tests.support import fill, intact, paused
+from tests.support import complaint, fill, intact, paused
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 
@@ -62,3 +64,25 @@ def test_one_releases_snapshot_is_restored_by_the_other(servers, tmp_path, taker
     gpuckpt(taker, "snapshot", server.pid, "--to", folder, "--leave-running")
     copy = gpuckpt(restorer, "restore", folder, "--log", log := tmp_path / "log")
     assert servers.adopt(copy["pid"], log).ask() == server.ask()
+
+
+def test_the_last_releases_snapshot_is_restored_after_an_upgrade_when_its_library_is_named(
+    servers, tmp_path
+):
+    library, folder = shutil.copy(LIBRARIES["old"], tmp_path), tmp_path / "snapshot"
+    server = servers.start(GPUCKPT_LIB=library)
+    gpuckpt("old", "snapshot", server.pid, "--to", folder, "--leave-running")
+    os.unlink(library)
+    shutil.copy(LIBRARIES["new"], library)
+    assert "by --library" in complaint("restore", folder)
+    assert f'"{LIBRARIES["new"]}" has ' in complaint(
+        "restore", folder, "--library", LIBRARIES["new"]
+    )
+    gpuckpt("new", "repo", "copy", folder, tmp_path / "repo", "old")
+    places = [f"--{it}={tmp_path / it}" for it in ("repo", "cache")]
+    answer = server.ask()
+    for source in ([folder], [*places, "--name=old"]):
+        assert servers.restore(*source, "--library", LIBRARIES["old"]).ask() == answer
+    assert "cannot take --env" in complaint(
+        "restore", folder, "--library", LIBRARIES["old"], "--env=A=1"
+    )

@@ -1,125 +1,18 @@
 """Snapshots go to a real S3 server on loopback, and come back."""
 
-import contextlib
-import http.client
 import itertools
-import json
 import os
 import shutil
-import socket
-import subprocess
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support import NOBODY, complaint, eventually
+from tests.support import NOBODY, complaint
 from tools.devkit import product
 from tools.devkit.cuda import MiB
 from tools.devkit.product import gpuckpt
 
 pytestmark = pytest.mark.sim
-KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "a test secret"}
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
-
-
-@pytest.fixture(scope="module")
-def s3_port(tmp_path_factory):
-    if not shutil.which("weed"):
-        pytest.skip("this needs SeaweedFS's weed")
-    folder = tmp_path_factory.mktemp("s3")
-    credentials = [dict(zip(("accessKey", "secretKey"), KEYS.values(), strict=True))]
-    identity = {"name": "tester", "credentials": credentials, "actions": ["Admin", "Read", "Write"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    names = [
-        f"{part}.port{kind}"
-        for part in ("s3", "master", "volume", "filer")
-        for kind in ("", ".grpc")
-    ]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
-    options = {
-        **ports,
-        "dir": folder,
-        "ip": "127.0.0.1",
-        "ip.bind": "127.0.0.1",
-        "s3.config": folder / "s3.json",
-        "s3.port.iceberg": 0,
-        "master.telemetry": "false",
-        "master.volumeSizeLimitMB": 256,
-        "volume.max": 30,
-        "volume.minFreeSpace": "100MiB",
-    }
-    command = ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
-
-    def answers():
-        assert server.poll() is None, (folder / "log").read_text()
-        with (
-            contextlib.suppress(OSError),
-            socket.create_connection(("127.0.0.1", ports["s3.port"])),
-        ):
-            return True
-
-    with (
-        (folder / "log").open("w") as log,
-        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
-    ):
-        try:
-            eventually(answers, 90)
-            yield ports["s3.port"]
-        finally:
-            server.kill()
-
-
-@pytest.fixture
-def gateway(s3_port, monkeypatch):
-    """Passes requests on to the server. Its `meddle` may answer instead, or change the answer."""
-
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-
-        def relay(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-
-            def ask():
-                with contextlib.closing(
-                    http.client.HTTPConnection("127.0.0.1", s3_port)
-                ) as upstream:
-                    upstream.request(self.command, self.path, body, dict(self.headers))
-                    reply = upstream.getresponse()
-                    return reply.status, dict(reply.getheaders()), reply.read()
-
-            code, headers, body = proxy.meddle(self, ask)
-            self.send_response_only(code)
-            for name, value in {**headers, "Content-Length": len(body)}.items():
-                name == "Transfer-Encoding" or self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body)
-
-        do_GET = do_PUT = do_POST = do_DELETE = relay
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
-        proxy.meddle = lambda request, ask: ask()
-        for name in [
-            name
-            for name in os.environ
-            if name.upper().endswith("_PROXY") or name.startswith("AWS_")
-        ]:
-            monkeypatch.delenv(name)
-        for name, value in {
-            **KEYS,
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_port}\r",
-        }.items():
-            monkeypatch.setenv(name, value)
-        threading.Thread(target=proxy.serve_forever).start()
-        yield proxy
-        proxy.shutdown()
 
 
 @pytest.fixture

@@ -14,4 +14,4 @@ pub use guardian::{GUARDIAN_COMMAND, Guarded, be_guardian};
 pub use helper::{in_helper, with_signals_blocked};
 pub use memory::{is_in_memory, memory_limits};
 pub use open_folder::{OpenFolder, Writer, open_output};
-pub use process::{CONTROL_THREAD, Target, preloaded_processes};
+pub use process::{CONTROL_THREAD, Target, all_processes, preloaded_processes};

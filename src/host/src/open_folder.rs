@@ -3,6 +3,8 @@
 //! A path is resolved once, one name at a time, and all later work is relative to the open folder. So
 //! that user cannot steer a write to another place by planting a link or by renaming a folder.
 
+use gpuckpt_protocol::units::plain;
+use nix::unistd::{Group, User};
 use rustix::{
     fs::{
         AtFlags, CWD, Dir, FileType, Mode, OFlags, PROC_SUPER_MAGIC, Stat, chmodat, fstat, fstatfs,
@@ -52,6 +54,24 @@ impl Writer {
         } else {
             (mode.contains(Mode::WGRP) && stat.st_gid != 0).then_some(Self::Group(stat.st_gid))
         }
+    }
+
+    /// Such as `user nobody (65534) can change "/srv"`.
+    pub fn describe(self, path: &Path) -> String {
+        let named = |kind, id, name: Option<String>| match name {
+            Some(name) => format!("{kind} {} ({id})", plain(&name)),
+            None => format!("{kind} {id}"),
+        };
+        let who = match self {
+            Self::User(id) => {
+                named("user", id, User::from_uid(id.into()).ok().flatten().map(|it| it.name))
+            }
+            Self::Group(id) => {
+                named("group", id, Group::from_gid(id.into()).ok().flatten().map(|it| it.name))
+            }
+            Self::Anyone => "every user".into(),
+        };
+        format!("{who} can change {path:?}")
     }
 }
 
@@ -207,6 +227,22 @@ impl OpenFolder {
         let _ = self.remove(&name);
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         Ok(openat(self, name.as_ref(), flags, Mode::RUSR | Mode::WUSR)?.into())
+    }
+
+    /// Opens a file inside for reading and writing, or makes it. Whatever else has its name is replaced: a
+    /// link, or a file that has a second name.
+    pub fn update_file(&self, name: impl AsRef<Path>) -> io::Result<File> {
+        let flags =
+            OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let open = |more| openat(self, name.as_ref(), flags | more, Mode::RUSR | Mode::WUSR);
+        let is_plain = |it: Stat| FileType::from_raw_mode(it.st_mode).is_file() && it.st_nlink == 1;
+        match open(OFlags::empty()) {
+            Ok(file) if is_plain(fstat(&file)?) => Ok(file.into()),
+            Ok(_) | Err(Errno::LOOP) => {
+                self.remove(&name).and_then(|()| Ok(open(OFlags::EXCL)?.into()))
+            }
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// Gives an entry another name in the same folder.

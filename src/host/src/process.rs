@@ -39,6 +39,11 @@ impl Target {
         self.ids("Uid:").get(1).copied()
     }
 
+    /// Its supplementary groups.
+    pub fn groups(self) -> Vec<u32> {
+        self.ids("Groups:")
+    }
+
     /// Whether a signal or a debugger has stopped it.
     pub fn is_stopped(self) -> bool {
         self.status_field("State:").is_some_and(|state| state.starts_with(['t', 'T']))
@@ -181,7 +186,8 @@ pub fn preloaded_processes() -> io::Result<Vec<Target>> {
     Ok(targets)
 }
 
-fn all_processes() -> io::Result<impl Iterator<Item = Target>> {
+/// Every process that the caller can see.
+pub fn all_processes() -> io::Result<impl Iterator<Item = Target>> {
     let entries = fs::read_dir("/proc")?;
     Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).map(Target))
 }

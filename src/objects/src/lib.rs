@@ -5,15 +5,18 @@
 //! PREFIX/ID/PATH          each file
 //! ```
 //!
-//! The listing goes last, so a push that is cut short leaves an earlier snapshot as it was.
+//! The listing goes last, so a push that is cut short leaves an earlier snapshot as it was. A repository
+//! uses [`Objects`] instead.
 
 #![forbid(unsafe_code)]
 
+mod blocking;
 mod bucket;
 mod listing;
 mod pull;
 mod push;
 
+pub use blocking::{Object, Objects};
 pub use bucket::is_url;
 pub use pull::{FirstLook, pull};
 pub use push::push;

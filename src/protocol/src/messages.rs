@@ -55,6 +55,8 @@ pub enum Request {
     },
     /// Listen on the spare name until the next command, so that a copy can be restored beside it.
     StepAside,
+    /// The process is a copy that has been started from a snapshot, and is about to be resumed.
+    Restored(Replica),
     /// Lend the caller some memory.
     Share(Loan),
     /// The caller has closed what it got by [`Request::Share`].
@@ -89,6 +91,16 @@ pub struct Suspend {
     pub wake: bool,
     /// Record a timeline.
     pub trace: bool,
+}
+
+/// How a copy from a snapshot is to differ from the original.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Replica {
+    /// The variables that it gets.
+    pub env: BTreeMap<String, String>,
+    /// Random text, the same for all of its processes, which is mixed into Python's global generators.
+    pub reseed: Option<String>,
 }
 
 /// How to come back.

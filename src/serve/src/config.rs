@@ -31,6 +31,11 @@ pub struct Config {
     #[serde(deserialize_with = "duration")]
     pub(crate) drain: Duration,
     pub(crate) daemon: Daemon,
+    /// Where the servers' snapshots are.
+    #[serde(deserialize_with = "place")]
+    pub(crate) repo: Option<String>,
+    #[serde(deserialize_with = "place")]
+    pub(crate) cache: Option<String>,
     #[serde(rename = "models")]
     tables: BTreeMap<Spanned<String>, Model>,
     /// In the file's order.
@@ -40,9 +45,20 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        let (api_key, daemon, tables, models) = Default::default();
+        let (api_key, daemon, repo, cache, tables, models) = Default::default();
         let (listen, drain) = (([127, 0, 0, 1], 8000).into(), Duration::from_secs(30));
-        Self { listen, api_key, max_body: 32 << 20, queue: 1024, drain, daemon, tables, models }
+        Self {
+            listen,
+            api_key,
+            max_body: 32 << 20,
+            queue: 1024,
+            drain,
+            daemon,
+            repo,
+            cache,
+            tables,
+            models,
+        }
     }
 }
 
@@ -76,6 +92,7 @@ pub(crate) struct Model {
     #[serde(deserialize_with = "priority")]
     pub priority: u32,
     pub discard: bool,
+    pub snapshot: bool,
     #[serde(deserialize_with = "duration")]
     pub start_timeout: Duration,
 }
@@ -85,7 +102,18 @@ impl Default for Model {
         let (name, line, command, env, priority) = Default::default();
         let (ready, gpus, start_timeout) =
             ("/health".into(), Gpus::Count(1), Duration::from_secs(1200));
-        Self { name, line, command, ready, env, gpus, priority, discard: true, start_timeout }
+        Self {
+            name,
+            line,
+            command,
+            ready,
+            env,
+            gpus,
+            priority,
+            discard: true,
+            snapshot: true,
+            start_timeout,
+        }
     }
 }
 
@@ -209,6 +237,18 @@ pub fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
 fn key<'a, D: Deserializer<'a>>(from: D) -> Result<Option<String>, D::Error> {
     read(from, |text| {
         Some(text.trim().to_owned()).filter(|key| !key.is_empty()).ok_or("a key that is not empty")
+    })
+}
+
+fn place<'a, D: Deserializer<'a>>(from: D) -> Result<Option<String>, D::Error> {
+    read(from, |text| {
+        let is_place = |it: &&str| {
+            !it.is_empty() && (!it.contains("://") || it.to_lowercase().starts_with("s3://"))
+        };
+        Some(text.trim())
+            .filter(is_place)
+            .map(String::from)
+            .ok_or("a folder, or for `repo` also s3://BUCKET/PREFIX")
     })
 }
 

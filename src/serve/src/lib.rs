@@ -8,6 +8,7 @@
 
 mod config;
 mod errors;
+mod launch;
 mod placement;
 mod queue;
 mod router;
@@ -15,6 +16,7 @@ mod supervisor;
 mod upstream;
 
 pub use config::{Config, socket_address};
+pub use upstream::answers;
 
 use axum::serve::ListenerExt;
 use queue::Queue;

@@ -13,6 +13,8 @@ const WITHOUT_LEASE: Duration = Duration::from_millis(200);
 
 /// A server that is ready.
 pub(crate) struct Server {
+    /// Its top process.
+    pub pid: u32,
     pub port: u16,
     /// What it calls its model, if that is not the name in the file.
     pub own_name: Option<String>,

@@ -3,7 +3,8 @@
 
 use crate::{
     Config,
-    config::{Model, PORT},
+    config::Model,
+    launch::Launch,
     queue::{Queue, Server},
     upstream::Upstream,
 };
@@ -14,7 +15,6 @@ use parking_lot::{Condvar, Mutex};
 use std::{
     ffi::OsString,
     io::{self, BufRead, BufReader, Read, Write},
-    net::TcpListener,
     path::Path,
     process::Command,
     sync::{Arc, mpsc},
@@ -146,7 +146,7 @@ impl<'a> Supervisor<'a> {
                     tracing::info!(
                         "{name:?} is ready after {:.1?}, as process {}",
                         start.elapsed(),
-                        process.pid
+                        server.pid
                     );
                     queue.set_server(Some(server));
                     thread::scope(|scope| {
@@ -183,31 +183,18 @@ impl<'a> Supervisor<'a> {
         if self.servers_stop.comes_within(Duration::ZERO) {
             return Ok(None);
         }
-        let port = TcpListener::bind(("127.0.0.1", 0)).and_then(|probe| probe.local_addr());
-        let port = port.map_err(|error| format!("no port is free: {error}"))?.port();
-        let fill = |text: &String| OsString::from(text.replace(PORT, &port.to_string()));
-        let words = Vec::from_iter(
-            ["run", "--"].map(OsString::from).into_iter().chain(model.command.iter().map(fill)),
-        );
+        let launch = Launch::new(self.config, model).map_err(|error| error.to_string())?;
         tracing::info!("starting {:?}", model.name);
-        let spawned = spawn(&model.name, &words, |command| {
-            command.env_remove("GPUCKPT_API_KEY").envs([
-                ("GPUCKPT_SHARE", "1"),
-                ("GPUCKPT_NAME", &model.name),
-                ("GPUCKPT_PRIORITY", &model.priority.to_string()),
-                ("GPUCKPT_DISCARD", &model.discard.to_string()),
-            ]);
-            if let Some(place) = place {
-                // Without a list of the user's, the indices are NVML's, which go by the bus.
-                let is_listed = std::env::var_os("CUDA_VISIBLE_DEVICES").is_some();
-                command
-                    .env("CUDA_VISIBLE_DEVICES", place)
-                    .envs((!is_listed).then_some(("CUDA_DEVICE_ORDER", "PCI_BUS_ID")));
+        let spawned =
+            spawn(&model.name, &launch.words, |command| launch.set_variables(command, place));
+        let (mut process, start, port) =
+            (spawned.map_err(|error| error.to_string())?, Instant::now(), launch.port);
+        let pid = loop {
+            let is_ready =
+                |_: &u32| self.runtime.block_on(self.upstream.is_ready(port, &model.ready));
+            if let Some(root) = launch.root(process.pid).filter(is_ready) {
+                break root;
             }
-            command.envs(model.env.iter().map(|(name, value)| (name, fill(value))));
-        });
-        let (mut process, start) = (spawned.map_err(|error| error.to_string())?, Instant::now());
-        while !self.runtime.block_on(self.upstream.is_ready(port, &model.ready)) {
             if let Some(status) = process.wait_for(TICK) {
                 return Err(format!(
                     "its server has {} during its start; the log has its output",
@@ -221,11 +208,11 @@ impl<'a> Supervisor<'a> {
                     model.ready, model.start_timeout
                 ));
             }
-        }
+        };
         let own_name = self.runtime.block_on(self.upstream.own_name(port, &model.name));
-        let root = Target(process.pid).own_name().or(Err("its server has ended"))?;
+        let root = Target(pid).own_name().or(Err("its server has ended"))?;
         let lease = Call::Lease { root, drain_ms: self.config.drain.as_millis() as u64 };
-        Ok(Some((process, Server { port, own_name }, lease)))
+        Ok(Some((process, Server { pid, port, own_name }, lease)))
     }
 }
 

@@ -72,6 +72,19 @@ impl Upstream {
     }
 }
 
+/// Whether a `GET` of this HTTP address succeeds. Its connection is closed by the time that this returns.
+pub fn answers(url: &str) -> bool {
+    let ask = async || {
+        let request =
+            Request::get(url).header(header::CONNECTION, "close").body(Body::empty()).ok()?;
+        let response =
+            tokio::time::timeout(PROBE_TIMEOUT, Upstream::new().0.request(request)).await;
+        Some(response.ok()?.ok()?.status().is_success())
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime.is_ok_and(|runtime| runtime.block_on(ask()) == Some(true))
+}
+
 /// Drops the headers that describe one connection.
 fn drop_hop_headers(headers: &mut HeaderMap) {
     for name in

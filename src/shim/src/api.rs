@@ -80,7 +80,8 @@ struct CCallbacks {
     before_suspend: Option<extern "C" fn(usize, &mut CSuspension) -> c_int>,
     after_resume: Option<extern "C" fn(usize)>,
     data: usize,
-    reserved: [u64; 4],
+    after_restore: Option<extern "C" fn(usize)>,
+    reserved: [u64; 3],
 }
 
 impl Callbacks for CCallbacks {
@@ -102,6 +103,12 @@ impl Callbacks for CCallbacks {
 
     fn after_resume(&self) {
         if let Some(callback) = self.after_resume {
+            callback(self.data);
+        }
+    }
+
+    fn after_restore(&self) {
+        if let Some(callback) = self.after_restore {
             callback(self.data);
         }
     }

@@ -3,13 +3,15 @@
 //! They run while the gate is open, so they may call CUDA. Each call has a thread of its own, which a
 //! command can abandon when its time is up.
 
-use crate::signals::actions;
+use crate::{replica, signals::actions};
+use gpuckpt_protocol::Replica;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use std::{
     collections::BTreeMap,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc::{self, RecvTimeoutError},
     },
     thread,
     time::{Duration, Instant},
@@ -35,6 +37,8 @@ pub trait Callbacks: Send + Sync {
     fn before_suspend(&self, suspension: Suspension) -> Verdict;
     /// Follows each `before_suspend` that has succeeded, once the process runs again.
     fn after_resume(&self);
+    /// Comes right before `after_resume`, in a copy that has been started from a snapshot.
+    fn after_restore(&self);
 }
 
 #[derive(Default, PartialEq)]
@@ -115,17 +119,37 @@ pub fn before_suspend(suspension: Suspension) -> Result<(), String> {
 }
 
 /// The `after_resume` callbacks that are due, newest first. No `before_suspend` overtakes them.
-pub struct Due(Vec<Arc<Entry>>);
+pub struct Due(Vec<Arc<Entry>>, Option<Replica>);
 
 impl Due {
     /// The process must be running, and still held by its command.
     pub fn collect() -> Self {
         let is_due = |entry: &Arc<Entry>| *entry.state.lock() == State::OwesAfterResume;
-        Self(entries().into_iter().rev().filter(is_due).collect())
+        Self(entries().into_iter().rev().filter(is_due).collect(), replica::take())
     }
 
     /// Runs them one by one, and gives each `timeout` before it goes on to the next.
     pub fn run(self, timeout: Duration) {
+        let is_restored = self.1.is_some();
+        if let Some(told) = self.1.filter(|told| *told != Replica::default()) {
+            let (running, ended) = mpsc::channel::<()>();
+            let tell = move || {
+                replica::tell_python(&told);
+                drop(running);
+            };
+            if spawn(tell).is_err() || ended.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout)
+            {
+                tracing::warn!(
+                    "Python has not taken its new variables and seeds within {timeout:?}"
+                );
+            }
+        }
+        let call = move |entry: &Entry| {
+            if is_restored {
+                entry.callbacks.after_restore();
+            }
+            entry.after_resume();
+        };
         for entry in self.0 {
             let mut state = entry.state.lock();
             if *state != State::OwesAfterResume {
@@ -133,8 +157,8 @@ impl Due {
             }
             *state = State::InAfterResume;
             drop(state);
-            if entry.spawn(Entry::after_resume).is_err() {
-                entry.after_resume();
+            if entry.spawn(call).is_err() {
+                call(&entry);
             }
             let has_returned = |state: &State| *state != State::InAfterResume;
             if !has_returned(&entry.wait_until(Instant::now() + timeout, has_returned)) {
@@ -147,6 +171,16 @@ impl Due {
 
 fn entries() -> Vec<Arc<Entry>> {
     ENTRIES.lock().values().cloned().collect()
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    // The application's code gets as large a stack as its own threads have.
+    let thread = thread::Builder::new().name(THREAD_NAME.into()).stack_size(8 << 20);
+    let run = move || {
+        actions::unblock_faults();
+        work();
+    };
+    gpuckpt_host::with_signals_blocked(|| thread.spawn(run)).map(drop)
 }
 
 impl State {
@@ -209,14 +243,8 @@ impl Entry {
     }
 
     fn spawn(self: &Arc<Self>, work: impl FnOnce(&Self) + Send + 'static) -> std::io::Result<()> {
-        // The application's code gets as large a stack as its own threads have.
-        let thread = thread::Builder::new().name(THREAD_NAME.into()).stack_size(8 << 20);
         let this = self.clone();
-        let run = move || {
-            actions::unblock_faults();
-            work(&this);
-        };
-        gpuckpt_host::with_signals_blocked(|| thread.spawn(run)).map(drop)
+        spawn(move || work(&this))
     }
 
     fn set(&self, state: &mut State, next: State) {

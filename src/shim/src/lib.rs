@@ -10,6 +10,7 @@ compile_error!("gpuckpt needs x86-64 Linux with glibc");
 mod base;
 
 mod libcuda;
+mod replica;
 mod runtime;
 mod settings;
 

@@ -26,7 +26,7 @@ const IMAGE_HEAD: u64 = PAGE as u64 - 4;
 /// One file, as it was when the snapshot was sealed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Entry {
-    /// `criu`, `gpu` or `shm`.
+    /// One of the snapshot's folders.
     pub folder: String,
     pub name: String,
     size: u64,
@@ -60,7 +60,16 @@ pub(crate) fn list(top: &OpenFolder, manifest: &Manifest) -> io::Result<Vec<Entr
 /// Fails unless every file that the manifest lists is as it was written. Returns how many there are: a
 /// manifest from before they were listed has none.
 pub fn verify(folder: &Folder, manifest: &Manifest) -> Result<usize, Failure> {
-    for entry in &manifest.files {
+    verify_some(folder, manifest, |_| true).map(|()| manifest.files.len())
+}
+
+/// The same for the files whose paths in the snapshot are `chosen`.
+pub(crate) fn verify_some(
+    folder: &Folder,
+    manifest: &Manifest,
+    chosen: fn(&str) -> bool,
+) -> Result<(), Failure> {
+    for entry in manifest.files.iter().filter(|it| chosen(&format!("{}/{}", it.folder, it.name))) {
         let path = folder.0.join(&entry.folder).join(&entry.name);
         let defect = || {
             // A named pipe would otherwise wait for a writer.
@@ -82,7 +91,7 @@ pub fn verify(folder: &Folder, manifest: &Manifest) -> Result<usize, Failure> {
             return Err(Failure::refusal(format!("{path:?} is damaged: {defect}; {remedy}")));
         }
     }
-    Ok(manifest.files.len())
+    Ok(())
 }
 
 /// Reads a large file on every core, which also fills the page cache quicker than CRIU does.

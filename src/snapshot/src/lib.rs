@@ -2,49 +2,70 @@
 //!
 //! ```text
 //! take:    check > suspend to gpu/ > sockets step aside > CRIU dumps to criu/ > snapshot.json
-//! restore: check > CRIU restores, while gpu/ is read ahead or uploaded > sockets take their names > resume
+//! restore: check > CRIU restores, while host memory is filled and gpu/ arrives > sockets take their names > resume
 //! ```
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod checksums;
 mod connections;
 mod criu;
+mod criu_images;
 mod driver_sockets;
 mod forwarder;
 mod head_start;
+mod launch;
 mod links;
 mod machine;
 mod manifest;
+mod memory_fill;
 mod monitors;
 mod obstacles;
+mod outer_files;
 mod parent;
+mod ports;
 mod read_ahead;
 mod restore;
 mod seal;
 mod shared_files;
+mod staging;
 mod stdio;
 mod take;
 mod terminal;
 mod trust;
+mod userfaults;
 mod watchdog;
 
 pub use checksums::verify;
 pub use criu::check_criu;
 pub use forwarder::SignalForwarder;
+pub use launch::Launch;
 pub use machine::Machine;
 pub use manifest::{Folder, Manifest};
 pub use parent::{PARENT_COMMAND, be_parent};
-pub use restore::{Restore, Restored, check, restore};
-pub use seal::as_action_script;
-pub use take::{Take, take};
-pub use trust::{describe_writer, other_writer};
+pub use restore::{Arrival, Plan, Restore, Restored, check, check_machine, restore};
+pub use staging::Staging;
+pub use take::{Afterwards, Take, end, take};
+pub use trust::other_writer;
 
 use gpuckpt_protocol::{Failure, Request, Status};
-use std::{fmt::Display, path::Path};
+use std::{
+    fmt::Display,
+    path::{Path, PathBuf},
+};
 
 /// Carries out a request on processes, as one.
 pub type CarryOut<'a> = &'a dyn Fn(&Request, &[u32]) -> Result<Vec<Status>, Failure>;
+
+/// Does the work of CRIU's action script, if that is what this process has been started for.
+pub fn as_action_script() -> Option<std::io::Result<()>> {
+    seal::as_action_script().or_else(memory_fill::as_action_script)
+}
+
+/// The path under which a child runs this very program, also after an upgrade has replaced its file.
+pub fn this_program() -> PathBuf {
+    format!("/proc/{}/exe", std::process::id()).into()
+}
 
 /// Makes a failure that says what could not be done to `path`.
 fn cannot<E: Display>(verb: &str, path: impl AsRef<Path>) -> impl FnOnce(E) -> Failure {

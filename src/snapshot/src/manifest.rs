@@ -2,8 +2,8 @@
 //! is no snapshot.
 
 use crate::{
-    Machine, cannot, checksums::Entry, driver_sockets::DriverSocket, shared_files::SharedFile,
-    stdio::Outlet,
+    Launch, Machine, cannot, checksums::Entry, driver_sockets::DriverSocket,
+    outer_files::OuterFile, shared_files::SharedFile, stdio::Outlet,
 };
 use gpuckpt_host::OpenFolder;
 use gpuckpt_image::Reader;
@@ -11,6 +11,7 @@ use gpuckpt_protocol::Failure;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use std::{
+    ffi::OsString,
     fs::{self, File},
     io::{self, Read, Write},
     os::unix::fs::{MetadataExt, OpenOptionsExt, fchown},
@@ -31,13 +32,23 @@ pub struct Manifest {
     pub pid: u32,
     /// Its command line.
     pub command: String,
-    pub(crate) machine: Machine,
+    /// When it was taken, in seconds since 1970. The first release noted neither this nor the next two.
+    pub created: Option<u64>,
+    /// The release of the command that took it.
+    pub gpuckpt_version: Option<String>,
+    /// The [`Launch`], if `gpuckpt run` has started the root.
+    pub launch: Option<String>,
+    /// Where it was taken.
+    pub machine: Machine,
     /// The UUIDs of the GPUs in use.
     pub(crate) used_gpus: Vec<String>,
     /// The processes that gpuckpt has suspended.
     pub(crate) members: Vec<Member>,
     /// The user and the group that must be able to read their images.
     pub(crate) owner: (u32, u32),
+    /// That user's other groups.
+    #[serde(default)]
+    pub(crate) groups: Vec<u32>,
     /// The names of those images.
     pub(crate) images: Vec<String>,
     /// The processes that only NVML ties to the GPU, which the driver has checkpointed.
@@ -53,6 +64,8 @@ pub struct Manifest {
     pub(crate) outlets: Vec<Outlet>,
     pub(crate) driver_sockets: Vec<DriverSocket>,
     pub(crate) shared_files: Vec<SharedFile>,
+    #[serde(default)]
+    pub(crate) outer_files: Vec<OuterFile>,
     /// The other files of the snapshot. The first release listed none.
     #[serde(default)]
     pub(crate) files: Vec<Entry>,
@@ -77,8 +90,24 @@ impl Folder {
     pub(crate) const CRIU: &str = "criu";
     pub(crate) const GPU: &str = "gpu";
     pub(crate) const SHM: &str = "shm";
+    pub(crate) const FILES: &str = "files";
     /// The folders inside.
-    pub(crate) const PARTS: [&str; 3] = [Self::CRIU, Self::GPU, Self::SHM];
+    pub(crate) const PARTS: [&str; 4] = [Self::CRIU, Self::GPU, Self::SHM, Self::FILES];
+
+    /// Whether [`check`](crate::check) reads the file with this path in a snapshot. None of them is large.
+    pub fn is_for_the_check(path: &str) -> bool {
+        path == Self::MANIFEST || (path.starts_with("criu/") && !path.starts_with("criu/pages-"))
+    }
+
+    /// Whether it is needed after the check, and before CRIU runs.
+    pub fn is_for_criu_alone(path: &str) -> bool {
+        !Self::is_for_the_check(path) && !Self::is_for_the_resume(path)
+    }
+
+    /// Whether only the resume reads it, so that it may arrive while CRIU runs.
+    pub fn is_for_the_resume(path: &str) -> bool {
+        path.starts_with("gpu/")
+    }
 
     /// Where the GPU images are.
     pub fn gpu(&self) -> PathBuf {
@@ -112,6 +141,14 @@ impl Folder {
         file.and_then(Manifest::read).map_err(cannot("read", self.manifest()))
     }
 
+    /// Lets the server's user read the GPU images, as a restore does.
+    pub fn hand_over_images(&self) -> Result<(), Failure> {
+        let manifest = self.read()?;
+        OpenFolder::open(&self.0)
+            .map(|top| manifest.hand_over_images(&top))
+            .map_err(cannot("use", &self.0))
+    }
+
     /// The GPU images, each of which has a whole header and index.
     pub(crate) fn images(&self, manifest: &Manifest) -> Result<Vec<PathBuf>, Failure> {
         let check =
@@ -121,6 +158,25 @@ impl Folder {
 }
 
 impl Manifest {
+    /// Why it is not a snapshot of these `words` with this `launch`, if it is not.
+    pub fn differs_from(&self, words: &[OsString], launch: &Launch) -> Option<&'static str> {
+        match &self.launch {
+            Some(earlier) => launch.difference(earlier),
+            None => (words.join(" ".as_ref()) != *self.command)
+                .then_some("`gpuckpt run` did not start it, and it has another command line"),
+        }
+    }
+
+    /// What is the same for all snapshots of one command on one kind of machine.
+    pub fn lineage(&self) -> String {
+        let gpus = Vec::from_iter(self.machine.gpus.iter().map(|gpu| &*gpu.name)).join(",");
+        format!(
+            "{}\n{}\n{gpus}",
+            self.launch.as_ref().unwrap_or(&self.command),
+            self.machine.driver
+        )
+    }
+
     /// Lets the processes read and write their images, also after root has copied the folder. Their user
     /// can put anything in `gpu`, so a link or a file with a second name is left alone.
     pub(crate) fn hand_over_images(&self, top: &OpenFolder) {
@@ -144,6 +200,7 @@ impl Manifest {
         let manifest: Self = serde_json::from_value(value)?;
         let names = manifest.shared_files.iter().flat_map(|file| &file.names);
         let names = names.chain(manifest.files.iter().flat_map(|file| [&file.folder, &file.name]));
+        let names = names.chain(manifest.outer_files.iter().flat_map(|file| &file.copy));
         let is_path = |name: &&String| Path::new(name).file_name() != Some(name.as_ref());
         let path = names.chain(&manifest.images).chain([&manifest.id]).find(is_path).cloned();
         match path {

@@ -5,8 +5,9 @@
 //! namespace, with a `/proc` and a `/dev/shm` of its own.
 
 use crate::{
-    Folder, Manifest, SignalForwarder, cannot, criu::Criu, driver_sockets::DriverSocket,
-    shared_files, stdio, terminal::Terminal,
+    Folder, Manifest, SignalForwarder, cannot, criu::Criu, criu_images::Images,
+    driver_sockets::DriverSocket, memory_fill::Filler, outer_files::StandIn, shared_files, stdio,
+    terminal::Terminal,
 };
 use gpuckpt_host::Target;
 use gpuckpt_protocol::Failure;
@@ -25,7 +26,10 @@ use std::{
     env,
     fs::{self, File},
     io::{self, BufRead, BufReader, Write},
-    os::fd::{AsFd, AsRawFd},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::{net::UnixStream, process::CommandExt},
+    },
     process::{Child, Command, Stdio},
     thread,
 };
@@ -33,25 +37,40 @@ use std::{
 /// The subcommand that calls [`be_parent`].
 pub const PARENT_COMMAND: &str = "parent";
 
-/// What it is told on its stdin. It answers on its stdout, and its stderr is the tree's output.
+/// How a failure of the fill starts, after which CRIU may do it alone.
+pub(crate) const FILL_FAILED: &str = "cannot fill the server's memory";
+
+/// What it is told on its stdin, a socket, on which it answers. Its stdout and stderr are the tree's.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Orders {
     pub criu: Criu,
     pub folder: Folder,
     pub has_namespace: bool,
+    /// Whether the memory may be filled from many threads.
+    pub fills: bool,
+    pub stand_ins: Vec<StandIn>,
+}
+
+/// The parent of a tree that CRIU has restored.
+pub(crate) struct Parent {
+    pub process: Child,
+    line: UnixStream,
 }
 
 impl Orders {
     /// Starts the parent, and waits for CRIU.
-    pub fn carry_out(&self, output: &File) -> Result<Child, Failure> {
+    pub fn carry_out(&self, [stdout, stderr]: &[File; 2]) -> Result<Parent, Failure> {
         let spawn = || {
             // Only this thread's children are then in the namespace.
             if self.has_namespace {
                 unshare(CloneFlags::CLONE_NEWPID)?;
             }
-            let mut command = Command::new(env::current_exe()?);
-            command.arg(PARENT_COMMAND).stdin(Stdio::piped()).stdout(Stdio::piped());
-            command.stderr(output.try_clone()?).spawn()
+            let ((line, theirs), mut command) =
+                (UnixStream::pair()?, Command::new(crate::this_program()));
+            command.arg0("gpuckpt").arg(PARENT_COMMAND).stdin(OwnedFd::from(theirs));
+            let process =
+                command.stdout(stdout.try_clone()?).stderr(stderr.try_clone()?).spawn()?;
+            Ok(Parent { process, line })
         };
         let spawned: io::Result<_> =
             thread::scope(|scope| scope.spawn(spawn).join()).expect("it does not panic");
@@ -60,14 +79,12 @@ impl Orders {
                 "cannot start the server's parent: {error}; a restore needs root"
             ))
         })?;
-        let (orders, answers) =
-            parent.stdin.as_mut().zip(parent.stdout.take()).expect("both are piped");
-        let _ = writeln!(orders, "{}", serde_json::to_string(self).unwrap_or_default());
+        let _ = writeln!(parent.line, "{}", serde_json::to_string(self).unwrap_or_default());
         let answer =
-            BufReader::new(answers).lines().next().and_then(Result::ok).unwrap_or_default();
+            BufReader::new(&parent.line).lines().next().and_then(Result::ok).unwrap_or_default();
         let answer = serde_json::from_str(&answer)
             .unwrap_or(Err(Failure::refusal("the server's parent has ended")));
-        answer.inspect_err(|_| _ = parent.wait()).map(|()| parent)
+        answer.inspect_err(|_| _ = parent.process.wait()).map(|()| parent)
     }
 
     /// Returns the root's pid in this namespace, and its terminal.
@@ -77,6 +94,7 @@ impl Orders {
         if self.has_namespace {
             isolate(&self.folder, !manifest.shared_files.is_empty())
                 .map_err(cannot("mount over", "/proc"))?;
+            stdio::reopen_output();
             // CRIU's own processes must not take the pids that it is about to need.
             let last = manifest.ids.iter().max().unwrap_or(&1);
             let _ = fs::write("/proc/sys/kernel/ns_last_pid", last.to_string());
@@ -94,8 +112,6 @@ impl Orders {
             self.criu.command("restore", &self.folder.criu(), manifest, work.path()),
             work.path().join("pid"),
         );
-        let output =
-            io::stderr().as_fd().try_clone_to_owned().map_err(cannot("use", "/dev/stderr"))?;
         command
             .args(["--restore-detached", "--pidfile"])
             .arg(&pid_file)
@@ -111,18 +127,43 @@ impl Orders {
             Failure::refusal(format!("cannot make the driver's socket: {error}"))
         })?;
         command.args(sockets.iter().map(|(_, option)| option));
-        self.criu.run(command.stdout(output), &self.folder.criu(), work.path())?;
+        let stand_ins =
+            self.stand_ins.iter().map(|it| it.open(manifest)).collect::<io::Result<Vec<_>>>();
+        let stand_ins =
+            stand_ins.map_err(cannot("open a file in the place of one of", &self.folder.0))?;
+        command.args(stand_ins.iter().map(|(_, option)| option));
+        let (images, fill_failed) = (Images(self.folder.criu()), |error| {
+            Failure::refusal(format!("{FILL_FAILED}: {error}"))
+        });
+        let filler = self.fills.then(|| Filler::arrange(&mut command, &images, work.path()));
+        let filler = filler.transpose().map_err(fill_failed)?.flatten();
+        let mut run = || {
+            self.criu.run(
+                command.stdout(Stdio::inherit()).stderr(Stdio::inherit()),
+                &images.0,
+                work.path(),
+            )
+        };
+        let (restored, filled) = match filler {
+            Some(filler) => filler.beside(run),
+            None => (run(), Ok(())),
+        };
+        filled.map_err(fill_failed).and(restored)?;
         let pid = fs::read_to_string(&pid_file).map_err(cannot("read", &pid_file))?;
         Ok((pid.trim().parse().map_err(cannot("read", &pid_file))?, terminal))
     }
 }
 
-/// Tells the parent whether the tree has been resumed. If not, or without a word, it ends the tree.
-pub(crate) fn conclude(parent: &mut Child, is_resumed: bool) {
-    let orders = parent.stdin.take().filter(|_| is_resumed);
-    match orders {
-        Some(mut orders) => _ = writeln!(orders),
-        None => _ = parent.wait(),
+impl Parent {
+    /// Tells it whether the tree has been resumed. If not, or without a word, it ends the tree.
+    pub fn conclude<T>(mut self, resumed: Result<T, Failure>) -> Result<(Child, T), Failure> {
+        if resumed.is_ok() {
+            let _ = writeln!(self.line);
+        } else {
+            drop(self.line);
+            let _ = self.process.wait();
+        }
+        resumed.map(|it| (self.process, it))
     }
 }
 
@@ -157,14 +198,19 @@ fn isolate(folder: &Folder, with_shm: bool) -> io::Result<()> {
 
 /// Is the parent of a restored tree, and returns the exit code of its root.
 pub fn be_parent() -> u8 {
+    // It is started by its path in /proc.
+    let _ = nix::sys::prctl::set_name(c"gpuckpt");
     let mut lines = io::stdin().lines().map_while(Result::ok);
     let orders = serde_json::from_str(&lines.next().unwrap_or_default())
         .map_err(cannot("read", "/dev/stdin"));
     let root = orders.and_then(|orders: Orders| orders.follow());
     let root = root.map(|(root, terminal)| (SignalForwarder::new(Target(root)), terminal));
     let answer = serde_json::to_string(&root.as_ref().map(drop)).unwrap_or_default();
-    let _ = (writeln!(io::stdout(), "{answer}"), env::set_current_dir("/"));
-    let Ok((forwarder, terminal)) = root else { return 1 };
+    let _ = (
+        rustix::io::write(rustix::stdio::stdin(), format!("{answer}\n").as_bytes()),
+        env::set_current_dir("/"),
+    );
+    let Ok((forwarder, terminal)) = root.inspect_err(|_| end_tree()) else { return 1 };
     let _relay = terminal.map(Terminal::relay);
     if lines.next().is_none() {
         end_tree();

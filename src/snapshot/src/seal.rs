@@ -1,7 +1,7 @@
 //! Finishes a snapshot while CRIU still holds the tree, so that a server ends only once its snapshot
 //! is whole and on the disk. CRIU runs the command itself for that, as its action script.
 
-use crate::{Folder, Manifest, checksums, shared_files};
+use crate::{Folder, Manifest, checksums, outer_files, shared_files};
 use gpuckpt_host::{OpenFolder, Target};
 use std::{env, io, path::Path, process::Command};
 
@@ -10,14 +10,13 @@ const ROOT: &str = "CRTOOLS_GPUCKPT_ROOT";
 const FOLDER: &str = "CRTOOLS_GPUCKPT_FOLDER";
 
 /// Has CRIU's `dump` run this program again for each of its actions.
-pub(crate) fn arrange(dump: &mut Command, root: Target, folder: &Folder) -> io::Result<()> {
-    dump.arg("--action-script").arg(env::current_exe()?);
+pub(crate) fn arrange(dump: &mut Command, root: Target, folder: &Folder) {
+    dump.arg("--action-script").arg(crate::this_program());
     dump.env(ROOT, root.0.to_string()).env(FOLDER, &folder.0);
-    Ok(())
 }
 
 /// Does the script's work, if that is what this process has been started for.
-pub fn as_action_script() -> Option<io::Result<()>> {
+pub(crate) fn as_action_script() -> Option<io::Result<()>> {
     let (root, folder) = (env::var(ROOT).ok()?.parse().ok()?, env::var_os(FOLDER)?);
     let is_due = env::var_os("CRTOOLS_SCRIPT_ACTION")? == "post-dump";
     Some(if is_due { seal(Target(root), folder.as_ref()) } else { Ok(()) })
@@ -34,11 +33,15 @@ fn seal(root: Target, path: &Path) -> io::Result<()> {
     shared_files::save(&manifest.shared_files, &top.folder(Folder::SHM)?)?;
     // In a container that ends with the server, the command does not outlive the dump.
     shared_files::remove_links(&manifest.shared_files);
+    manifest.outer_files =
+        outer_files::save(&Folder(top.pinned_path()), &manifest, &top.folder(Folder::FILES)?)?;
     manifest.files = checksums::list(&top, &manifest)?;
     manifest.write_draft(&top)?;
     let criu = top.folder(Folder::CRIU)?;
     criu.names()?.iter().try_for_each(|name| criu.file(name)?.sync_all())?;
-    [criu, top.folder(Folder::SHM)?].iter().try_for_each(|part| part.as_file()?.sync_all())?;
+    [criu, top.folder(Folder::SHM)?, top.folder(Folder::FILES)?]
+        .iter()
+        .try_for_each(|part| part.as_file()?.sync_all())?;
     top.rename(Folder::DRAFT, Folder::MANIFEST)?;
     [&top, &top.folder("..")?].iter().try_for_each(|folder| folder.as_file()?.sync_all())
 }

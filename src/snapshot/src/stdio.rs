@@ -3,10 +3,17 @@
 
 use crate::{Manifest, links::descriptors};
 use gpuckpt_host::Target;
+use rustix::{
+    fs::{OFlags, fcntl_getfl, fcntl_setfl},
+    stdio::{dup2_stderr, dup2_stdout, stderr, stdout},
+};
 use serde::{Deserialize, Serialize};
 use std::{
-    fs,
-    os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt},
+    fs::{self, File},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt},
+    },
     path::Path,
 };
 
@@ -17,7 +24,7 @@ const TERMINALS: [&str; 3] = ["/dev/pts/", "/dev/tty", "/dev/console"];
 pub(crate) struct Outlet {
     descriptor: u8,
     /// CRIU's name for the open file.
-    name: String,
+    pub name: String,
 }
 
 /// Notes the root's outlets, and returns CRIU's options for the dump.
@@ -55,6 +62,29 @@ pub(crate) fn find(root: Target, tree: &[Target], manifest: &mut Manifest) -> Ve
 /// CRIU's options for a restore, which then hands on its own standard streams.
 pub(crate) fn inherit(outlets: &[Outlet]) -> impl Iterator<Item = String> {
     outlets.iter().map(|outlet| format!("--inherit-fd=fd[{}]:{}", outlet.descriptor, outlet.name))
+}
+
+/// Opens this process's stdout and stderr again, in the mount namespace that it has just made. CRIU could not
+/// save a copy whose files are on the mounts of another. Both openings then append, so neither overwrites.
+pub(crate) fn reopen_output() {
+    for (stream, replace) in [(stdout(), dup2_stdout as fn(File) -> _), (stderr(), dup2_stderr)] {
+        let reopen = || {
+            let link = format!("/proc/self/fd/{}", stream.as_raw_fd());
+            let (path, old) = (fs::read_link(&link).ok()?, fs::metadata(&link).ok()?);
+            let flags = (OFlags::NOCTTY | OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed();
+            let new = path
+                .is_absolute()
+                .then(|| File::options().append(true).custom_flags(flags).open(path))?
+                .ok()?;
+            new.metadata().ok().filter(|it| (it.dev(), it.ino()) == (old.dev(), old.ino()))?;
+            let flags = fcntl_getfl(stream).ok()? | OFlags::APPEND;
+            fcntl_setfl(stream, flags)
+                .and_then(|()| fcntl_setfl(&new, flags))
+                .and_then(|()| replace(new))
+                .ok()
+        };
+        reopen();
+    }
 }
 
 /// A descriptor's link in `/proc` has the permissions of the way that it is open.

@@ -1,21 +1,47 @@
 //! `gpuckpt snapshot`.
 
 use crate::{
-    CarryOut, Folder, Machine, Manifest, cannot, connections,
+    CarryOut, Folder, Launch, Machine, Manifest, cannot, connections,
     criu::{self, Criu},
+    criu_images::Images,
     driver_sockets,
     manifest::{Member, VERSION},
-    monitors, obstacles, seal, shared_files, stdio,
+    monitors, obstacles, outer_files, ports, seal, shared_files, stdio,
 };
 use gpuckpt_control::{Client, socket_name};
 use gpuckpt_host::{OpenFolder, Target};
 use gpuckpt_protocol::{Failure, Request, State, Status, Suspend};
-use nix::sys::signal::{SigSet, Signal};
+use nix::{
+    sys::signal::{SigSet, Signal, kill},
+    unistd::Pid,
+};
 use rustix::rand::{GetRandomFlags, getrandom};
-use std::{fs, io, os::unix::fs::MetadataExt, path::Path, process::Stdio};
+use std::{
+    fs, io,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    process::Stdio,
+    thread,
+    time::{Duration, Instant, UNIX_EPOCH},
+};
 
 /// CRIU keeps a deleted file that is still open, up to this size.
 const GHOST_LIMIT: &str = "--ghost-limit=1G";
+
+/// How long a killed server may take to give its memory back.
+const END_LIMIT: Duration = Duration::from_secs(30);
+
+/// What becomes of the tree.
+#[derive(Clone, Copy)]
+pub enum Afterwards<'a> {
+    /// It lives on, in the state that it had.
+    Runs,
+    /// CRIU ends it, once the folder is on the disk.
+    Ends,
+    /// It stays stopped while this keeps the snapshot elsewhere, and is then the caller's to [`end`]. If that
+    /// fails, it lives on.
+    Stops(&'a dyn Fn(&Manifest) -> Result<(), Failure>),
+}
 
 /// What to take.
 pub struct Take<'a> {
@@ -25,8 +51,10 @@ pub struct Take<'a> {
     pub members: Vec<Status>,
     /// Where to. It must be empty, if it exists.
     pub folder: Folder,
-    /// Whether the tree lives on, in the state that it had.
-    pub leave_running: bool,
+    /// What becomes of the tree.
+    pub afterwards: Afterwards<'a>,
+    /// How the root was started.
+    pub launch: Option<Launch>,
     /// Whether the discardable memory is left out.
     pub discard: bool,
     /// This machine.
@@ -35,8 +63,9 @@ pub struct Take<'a> {
     pub carry_out: CarryOut<'a>,
 }
 
-/// Takes a snapshot. After a failure, the tree is as it was.
-pub fn take(job: &Take) -> Result<Manifest, Failure> {
+/// Takes a snapshot, and also returns what could keep it from being restored. After a failure, the tree is as
+/// it was.
+pub fn take(job: &Take) -> Result<(Manifest, Vec<String>), Failure> {
     let tree = Vec::from_iter(Target::with_descendants(&[job.root].into()));
     check_tree(job, &tree).map_err(Failure::refusal)?;
     let pids = Vec::from_iter(job.members.iter().map(|member| member.pid));
@@ -54,15 +83,40 @@ pub fn take(job: &Take) -> Result<Manifest, Failure> {
     let saved = leave_the_gpu(job, &pids, &monitors, &mut manifest)
         .and_then(|()| obstacles::check(&tree, &[]))
         .and_then(|()| dump(job, &place, &criu, &tree, &mut manifest));
-    match saved {
-        Ok(()) if job.leave_running => come_back(job, &monitors).map_err(|failure| Failure {
-            message: format!("the snapshot is whole, but {}", failure.message),
-            ..failure
-        })?,
+    let kept = saved.and_then(|()| match job.afterwards {
+        Afterwards::Stops(keep) => keep(&manifest),
+        _ => Ok(()),
+    });
+    if kept.is_err() && matches!(job.afterwards, Afterwards::Stops(_)) {
+        signal(&tree, Signal::SIGCONT);
+    }
+    match kept {
+        Ok(()) if matches!(job.afterwards, Afterwards::Runs) => {
+            come_back(job, &monitors).map_err(|failure| Failure {
+                message: format!("the snapshot is whole, but {}", failure.message),
+                ..failure
+            })?
+        }
         Ok(()) => {}
         Err(failure) => return Err(undo(job, &place.top, &monitors, failure)),
     }
-    Ok(manifest)
+    let sockets = Images(job.folder.criu()).tcp_sockets().unwrap_or_default();
+    let mut warnings = outer_files::warnings(&job.folder, &manifest).unwrap_or_default();
+    warnings.extend(ports::warning(&sockets, manifest.saves_tcp));
+    Ok((manifest, warnings))
+}
+
+/// Kills a tree that a snapshot has left stopped, and waits until it has gone.
+pub fn end(root: Target) {
+    let (tree, start) = (Vec::from_iter(Target::with_descendants(&[root].into())), Instant::now());
+    signal(&tree, Signal::SIGKILL);
+    while tree.iter().any(|process| process.is_alive()) && start.elapsed() < END_LIMIT {
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
+fn signal(tree: &[Target], signal: Signal) {
+    tree.iter().for_each(|process| _ = kill(Pid::from_raw(process.0.cast_signed()), signal));
 }
 
 fn check_tree(job: &Take, tree: &[Target]) -> Result<(), &'static str> {
@@ -91,10 +145,14 @@ fn describe(job: &Take, monitors: &[u32]) -> io::Result<Manifest> {
         id: format!("{:032x}", u128::from_le_bytes(id)),
         pid: own_pid(&job.root.0)?,
         command: job.root.command_line(),
+        created: UNIX_EPOCH.elapsed().ok().map(|time| time.as_secs()),
+        gpuckpt_version: Some(env!("CARGO_PKG_VERSION").into()),
+        launch: job.launch.as_ref().map(Launch::to_string),
         machine: job.machine.clone(),
         used_gpus: Vec::new(),
         members: job.members.iter().map(member).collect::<io::Result<_>>()?,
         owner: (owner.uid(), owner.gid()),
+        groups: Target(job.members[0].pid).groups(),
         images: Vec::new(),
         monitors: monitors.iter().map(own_pid).collect::<io::Result<_>>()?,
         ids: Vec::new(),
@@ -104,6 +162,7 @@ fn describe(job: &Take, monitors: &[u32]) -> io::Result<Manifest> {
         outlets: Vec::new(),
         driver_sockets: Vec::new(),
         shared_files: Vec::new(),
+        outer_files: Vec::new(),
         files: Vec::new(),
     })
 }
@@ -123,6 +182,7 @@ fn prepare(folder: &Folder, manifest: &Manifest) -> io::Result<Place> {
     let criu = top.create_folder(Folder::CRIU)?;
     top.create_folder(Folder::GPU)?;
     top.create_folder(Folder::SHM)?;
+    top.create_folder(Folder::FILES)?;
     manifest.hand_over_images(&top);
     Ok(Place { top, criu })
 }
@@ -166,11 +226,15 @@ fn dump(
     let mut command = criu.command("dump", &images, manifest, work.path());
     command
         .args(["--tree", &job.root.0.to_string(), "--link-remap", "--skip-in-flight", GHOST_LIMIT])
-        .args(job.leave_running.then_some("--leave-running"))
+        .args(match job.afterwards {
+            Afterwards::Runs => Some("--leave-running"),
+            Afterwards::Ends => None,
+            Afterwards::Stops(_) => Some("--leave-stopped"),
+        })
         .args(externals)
         .stdout(Stdio::null())
         .stderr(Stdio::piped());
-    seal::arrange(&mut command, job.root, folder).map_err(cannot("find", "/proc/self/exe"))?;
+    seal::arrange(&mut command, job.root, folder);
     let _lock = criu::take_lock()?;
     criu.run(&mut command, &images, work.path())
         .inspect_err(|_| shared_files::remove_links(&shared_files::find(tree)))?;

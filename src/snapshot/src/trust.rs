@@ -2,9 +2,7 @@
 
 use crate::{Folder, Manifest};
 use gpuckpt_host::{OpenFolder, Writer};
-use gpuckpt_protocol::units::plain;
-use nix::unistd::{Group, User};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 /// Says who, other than root and the caller, can change which part of a snapshot.
 ///
@@ -24,7 +22,7 @@ pub fn other_writer(folder: &Folder, manifest: &Manifest) -> Option<String> {
             .filter_map(writer_of)
             .find(is_other)
     });
-    found.map(|(writer, path)| describe_writer(writer, &path))
+    found.map(|(writer, path)| writer.describe(&path))
 }
 
 /// That of a file, and if it is a link, of its target too.
@@ -34,22 +32,4 @@ fn writer_of(path: PathBuf) -> Option<(Writer, PathBuf)> {
     }
     let target = path.is_symlink().then(|| path.canonicalize().ok())??;
     OpenFolder::open_to_read(target.parent()?).ok()?.changeable.or_else(|| writer_of(target))
-}
-
-/// Such as `user nobody (65534) can change "/srv"`.
-pub fn describe_writer(writer: Writer, path: &Path) -> String {
-    let named = |kind, id, name: Option<String>| match name {
-        Some(name) => format!("{kind} {} ({id})", plain(&name)),
-        None => format!("{kind} {id}"),
-    };
-    let who = match writer {
-        Writer::User(id) => {
-            named("user", id, User::from_uid(id.into()).ok().flatten().map(|it| it.name))
-        }
-        Writer::Group(id) => {
-            named("group", id, Group::from_gid(id.into()).ok().flatten().map(|it| it.name))
-        }
-        Writer::Anyone => "every user".into(),
-    };
-    format!("{who} can change {path:?}")
 }

@@ -1,12 +1,12 @@
 //! The command line.
 
-use crate::values::{
-    DeviceMap, Pids, Source, address, device_map, path, pid, pids, size, source, timeout, url,
+use crate::{
+    snapshots::arguments::{
+        RepoArguments, RestoreArguments, Room, RunArguments, SnapshotArguments,
+    },
+    values::{DeviceMap, Pids, address, device_map, path, pid, pids, size, timeout, url},
 };
-use clap::{
-    Args, CommandFactory, Parser, Subcommand,
-    builder::{OsStringValueParser, TypedValueParser},
-};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use gpuckpt_coordinator::{Choice, choose};
 use gpuckpt_host::Target;
@@ -63,15 +63,8 @@ pub fn completions(shell: Shell) -> String {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Start a program with libgpuckpt.so preloaded
-    Run {
-        /// Have the kernel refuse it io_uring, which CRIU cannot save
-        #[arg(long)]
-        no_io_uring: bool,
-        /// The program and its arguments
-        #[arg(required = true, trailing_var_arg = true)]
-        command: Vec<OsString>,
-    },
+    /// Start a program with libgpuckpt.so preloaded, or restore it from its newest snapshot
+    Run(RunArguments),
     /// Move a process's GPU memory to the host, and free the GPU
     Suspend {
         #[command(flatten)]
@@ -114,23 +107,12 @@ pub enum Command {
     },
     /// Show the processes that can be suspended
     List,
-    /// Save a server and all of its processes to a folder, with CRIU, and end it
-    Snapshot {
-        /// The root of its tree of processes
-        #[arg(value_parser = pid)]
-        pid: u32,
-        /// A new or empty folder
-        #[arg(long, value_name = "DIR", value_parser = path())]
-        to: PathBuf,
-        /// Let the server run on
-        #[arg(long)]
-        leave_running: bool,
-        /// Leave out the memory that is marked as discardable, such as a KV cache
-        #[arg(long)]
-        discard: bool,
-    },
+    /// Save a server and all of its processes to a folder or a repository, with CRIU, and end it
+    Snapshot(SnapshotArguments),
     /// Start a server from a snapshot
     Restore(RestoreArguments),
+    /// Look after a repository of snapshots
+    Repo(RepoArguments),
     /// Copy a snapshot to S3, with the usual AWS_* variables
     Push {
         /// The snapshot
@@ -301,35 +283,6 @@ pub enum KeeperCommand {
         #[arg(value_name = "DIR", value_parser = path())]
         path: PathBuf,
     },
-}
-
-#[derive(Args)]
-pub struct RestoreArguments {
-    /// The snapshot's folder, or s3://BUCKET/PREFIX
-    #[arg(value_name = "DIR|URL", value_parser = OsStringValueParser::new().try_map(source))]
-    pub source: Source,
-    /// Append the server's output to this file [default: this command's stderr]
-    #[arg(long, value_name = "FILE", value_parser = path())]
-    pub log: Option<PathBuf>,
-    /// Stay until the server ends, pass signals on to it, and exit with its code
-    #[arg(long)]
-    pub attach: bool,
-    /// Where snapshots from S3 are kept
-    #[arg(long, value_name = "DIR", value_parser = path(), default_value = "/var/cache/gpuckpt")]
-    pub cache: PathBuf,
-    #[command(flatten)]
-    pub room: Room,
-    /// Start on another GPU of the same type, each by its index or UUID in nvidia-smi
-    #[arg(long, value_name = "OLD=NEW", value_parser = device_map)]
-    pub device_map: Vec<DeviceMap>,
-}
-
-#[derive(Args)]
-pub struct Room {
-    /// If the GPU is full, wait for room: for 10 minutes, or as in --wait 30s
-    #[arg(long, value_name = "TIME", value_parser = timeout)]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "10m")]
-    pub wait: Option<Duration>,
 }
 
 #[derive(Subcommand)]

@@ -1,21 +1,21 @@
 //! `gpuckpt run`: becomes the program, with the library preloaded.
 
-use crate::installation;
+use crate::{installation, snapshots::arguments::RunArguments};
 use gpuckpt_control::NO_DRIVER;
 use gpuckpt_protocol::units;
+use gpuckpt_snapshot::Launch;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
-use std::{
-    env,
-    ffi::{OsStr, OsString},
-    os::unix::process::CommandExt,
-    path::Path,
-    process::Command,
-};
+use std::{env, ffi::OsStr, os::unix::process::CommandExt, path::Path, process::Command};
 
 /// Returns only if the program could not be started, with the reason.
-pub fn exec(words: &[OsString], no_io_uring: bool) -> String {
+pub fn exec(arguments: &RunArguments) -> String {
+    let RunArguments { command: words, no_io_uring, own_session, replica, .. } = arguments;
+    if *own_session {
+        let _ = rustix::process::setsid();
+    }
     let mut command = Command::new(&words[0]);
-    command.args(&words[1..]);
+    command.args(&words[1..]).envs(replica.env.iter().cloned());
+    command.env(Launch::VARIABLE, Launch::new(words, &[]).0);
     if let Err(reason) = installation::library().and_then(|library| preload(&mut command, &library))
     {
         return reason;

@@ -82,9 +82,10 @@ fn main() -> ExitCode {
 fn execute(command: Command, is_json: bool, ending: &mut Ending) -> Result<Output, Failure> {
     let refusal = |error: anyhow::Error| Failure::refusal(error.to_string());
     match command {
-        Command::Run { command, no_io_uring } => {
-            Err(Failure::refusal(launch::exec(&command, no_io_uring)))
+        Command::Run(arguments) if arguments.named.repo.is_some() => {
+            std::process::exit(snapshots::supervise::run(&arguments)?.into())
         }
+        Command::Run(arguments) => Err(Failure::refusal(launch::exec(&arguments))),
         Command::Suspend { targets, leaving } => {
             change(&targets, &Request::Suspend(leaving.request()), None, &leaving.tracing)
         }
@@ -117,18 +118,17 @@ fn execute(command: Command, is_json: bool, ending: &mut Ending) -> Result<Outpu
             Ok(Output { text: render::inspection(&inspection, usage), json })
         }
         Command::List => list(),
-        Command::Snapshot { pid, to, leave_running, discard } => {
-            snapshots::take(pid, to, leave_running, discard)
-        }
+        Command::Snapshot(arguments) => snapshots::take::run(&arguments),
+        Command::Repo(arguments) => snapshots::repo::run(arguments),
         Command::Restore(arguments) => {
             let attach = arguments.attach;
-            let (output, parent) = snapshots::restore(arguments)?;
+            let (output, parent) = snapshots::restore::run(arguments)?;
             if attach {
                 *ending = Ending::Forward(SignalForwarder::new(parent));
             }
             Ok(output)
         }
-        Command::Push { folder, url } => snapshots::push(folder, &url),
+        Command::Push { folder, url } => snapshots::push::run(folder, &url),
         Command::Image(Image::Info { path }) => images::describe(&path, false),
         Command::Image(Image::Verify { path }) => images::describe(&path, true),
         Command::Metrics => Ok(metrics::collect()?.trim_end().to_owned().into()),

@@ -2,6 +2,7 @@
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use gpuckpt_protocol::units;
+use gpuckpt_repo::{MAX_NAME, Place};
 use gpuckpt_snapshot::Folder;
 use std::{
     ffi::OsString,
@@ -53,6 +54,50 @@ pub fn source(text: OsString) -> Result<Source, &'static str> {
         }
         None => absolute(text).map(Source::Folder),
     }
+}
+
+pub fn place() -> impl TypedValueParser<Value = Place> {
+    OsStringValueParser::new().try_map(|text| match text.to_str().filter(|it| it.contains("://")) {
+        Some(text) => url(text).map(Place::Url).or(Err("expected a folder, or s3://BUCKET/PREFIX")),
+        None => absolute(text).map(Place::Folder),
+    })
+}
+
+/// That of a repository's snapshots.
+pub fn name(text: &str) -> Result<String, String> {
+    let name = Some(units::unquote(text))
+        .filter(|it| (1..=MAX_NAME).contains(&it.len()) && !it.contains(char::is_control));
+    name.map(String::from).ok_or(format!("expected one line of 1 to {MAX_NAME} bytes"))
+}
+
+pub fn id(text: &str) -> Result<String, &'static str> {
+    let id = Some(units::clean(text))
+        .filter(|it| it.len() >= 4 && it.bytes().all(|digit| digit.is_ascii_hexdigit()));
+    id.ok_or("expected at least 4 digits of an id that `gpuckpt repo list` shows")
+}
+
+pub fn count(text: &str) -> Result<usize, &'static str> {
+    units::clean(text).parse().ok().filter(|&count| count > 0).ok_or("expected a number from 1 up")
+}
+
+/// The value stays as it is typed.
+pub fn variable(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text
+        .split_once('=')
+        .filter(|(name, _)| !name.trim().is_empty())
+        .ok_or("expected KEY=VALUE")?;
+    Ok((name.trim().into(), value.trim_end_matches('\r').into()))
+}
+
+pub fn http_url(text: &str) -> Result<String, &'static str> {
+    let text = units::unquote(text);
+    let url = if text.contains("://") { text.into() } else { format!("http://{text}") };
+    let is_http = url.parse::<axum::http::Uri>().is_ok_and(|it| {
+        it.scheme_str() == Some("http") && it.host().is_some_and(|host| !host.is_empty())
+    });
+    is_http
+        .then_some(url)
+        .ok_or("expected a plain HTTP address, such as http://127.0.0.1:8000/health")
 }
 
 pub fn pid(text: &str) -> Result<u32, &'static str> {

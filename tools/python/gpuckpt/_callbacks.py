@@ -30,13 +30,17 @@ class Callbacks:
         before_suspend: Callable[[Suspension], object] | None,
         after_resume: Callable[[], object] | None,
         name: str,
+        after_restore: Callable[[], object] | None = None,
     ) -> None:
-        for callback in (before_suspend, after_resume):
+        for callback in (before_suspend, after_resume, after_restore):
             if callback is not None and not callable(callback):
                 raise TypeError(f"a {type(callback).__name__} is not a callback")
         self._before_suspend, self._after_resume = before_suspend, after_resume
+        self._after_restore = after_restore
         self._key, self._id = next(_keys), ctypes.c_uint64()
         pair = _library.Callbacks(_encode(name), _before_suspend, _after_resume, self._key)
+        if after_restore:
+            pair.after_restore = _after_restore
         _registered[self._key] = self
         try:
             _library.call("add_callbacks", ctypes.byref(pair), ctypes.byref(self._id))
@@ -64,14 +68,16 @@ def add_callbacks(
     after_resume: Callable[[], object] | None = None,
     *,
     name: str = "the application",
+    after_restore: Callable[[], object] | None = None,
 ) -> Callbacks:
     """Have `before_suspend` called before each suspend of this process, whoever asks for it.
 
     If it raises, or does not return in time, the suspend fails. A string that it returns is shown
     to the user. Once it has returned, `after_resume` follows when the process runs again. Both run
-    on a thread of gpuckpt's, beside the program's threads, and may use the GPU.
+    on a thread of gpuckpt's, beside the program's threads, and may use the GPU. In a copy that has
+    been started from a snapshot, `after_restore` comes right before `after_resume`.
     """
-    return Callbacks(before_suspend, after_resume, name)
+    return Callbacks(before_suspend, after_resume, name, after_restore)
 
 
 _keys = itertools.count(1)
@@ -107,5 +113,12 @@ def _call_after_resume(key: int) -> None:
         entry._after_resume()
 
 
+def _call_after_restore(key: int) -> None:
+    entry = _registered.get(key)
+    if entry and entry._after_restore:
+        entry._after_restore()
+
+
+_after_restore = _library.AfterResume(_call_after_restore)
 _before_suspend = _library.BeforeSuspend(_call_before_suspend)
 _after_resume = _library.AfterResume(_call_after_resume)

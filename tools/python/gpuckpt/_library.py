@@ -42,7 +42,8 @@ class Callbacks(ctypes.Structure):
         ("before_suspend", BeforeSuspend),
         ("after_resume", AfterResume),
         ("data", ctypes.c_void_p),
-        ("reserved", ctypes.c_uint64 * 4),
+        ("after_restore", AfterResume),
+        ("reserved", ctypes.c_uint64 * 3),
     )
 
 

@@ -10,6 +10,7 @@ use crate::{
     },
     base::contained,
     gate::alarm::Way,
+    replica,
     runtime::{self, Runtime},
     signals::events,
 };
@@ -36,6 +37,10 @@ fn answer_in(runtime: &'static Runtime, request: Request, caller: &mut Caller) -
         Request::StepAside => {
             // A dump by CRIU follows, and its snapshot needs the image files as they are.
             gpuckpt_image::keep_image_files();
+            Reply::Status(report::current(runtime))
+        }
+        Request::Restored(told) => {
+            replica::note(told);
             Reply::Status(report::current(runtime))
         }
         Request::Inspect => Reply::Inspection(report::inspection(runtime)),

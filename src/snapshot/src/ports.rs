@@ -1,0 +1,67 @@
+//! The addresses that a server's TCP sockets are bound to.
+
+use crate::criu_images::TcpSocket;
+use rustix::{
+    io::Errno,
+    net::{AddressFamily, SocketType, bind, socket, sockopt},
+};
+use std::{collections::BTreeSet, net::SocketAddr};
+
+const REMEDY: &str = "for a snapshot that starts anywhere, have the server listen on 0.0.0.0 or 127.0.0.1, and on \
+    one machine start it with GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo MASTER_ADDR=127.0.0.1 VLLM_HOST_IP=127.0.0.1";
+
+/// The sockets that CRIU binds again. Connections that are not saved come back closed.
+fn bound(sockets: &[TcpSocket], saves_tcp: bool) -> impl Iterator<Item = &TcpSocket> {
+    sockets.iter().filter(move |it| it.listens || saves_tcp)
+}
+
+/// Names the sockets that only a machine with this one's address can have.
+pub(crate) fn warning(sockets: &[TcpSocket], saves_tcp: bool) -> Option<String> {
+    let ips = bound(sockets, saves_tcp).map(|it| it.address.ip().to_canonical());
+    let own = BTreeSet::from_iter(ips.filter(|ip| !ip.is_loopback() && !ip.is_unspecified()));
+    let own = Vec::from_iter(own.iter().map(ToString::to_string)).join(" and ");
+    (!own.is_empty()).then(|| {
+        format!(
+            "the server has sockets on {own}, and so starts only where that address is; {REMEDY}"
+        )
+    })
+}
+
+/// Fails if this machine lacks an address that the server needs.
+pub(crate) fn check_addresses(sockets: &[TcpSocket], saves_tcp: bool) -> Result<(), String> {
+    let is_foreign = |it: &&TcpSocket| {
+        try_to_bind(SocketAddr::new(it.address.ip(), 0), false) == Err(Errno::ADDRNOTAVAIL)
+    };
+    match bound(sockets, saves_tcp).find(is_foreign) {
+        Some(it) => Err(format!(
+            "the server has a socket on {}, and this machine lacks that address; {REMEDY}",
+            it.address
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Fails if something listens where the server does. CRIU would bind beside it, and take its traffic.
+pub(crate) fn check_ports(sockets: &[TcpSocket]) -> Result<(), String> {
+    let is_taken = |it: &&TcpSocket| {
+        it.listens && try_to_bind(it.address, it.is_v6_only) == Err(Errno::ADDRINUSE)
+    };
+    match sockets.iter().find(is_taken) {
+        Some(it) => Err(format!(
+            "the server listens on {}, and that port is in use; end what has it, or restore in a network namespace of its own",
+            it.address
+        )),
+        None => Ok(()),
+    }
+}
+
+/// With `SO_REUSEADDR`, connections that have ended are no obstacle, and any listener is.
+fn try_to_bind(address: SocketAddr, is_v6_only: bool) -> Result<(), Errno> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let probe = socket(family, SocketType::STREAM, None)?;
+    sockopt::set_socket_reuseaddr(&probe, true)?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&probe, is_v6_only)?;
+    }
+    bind(&probe, &address)
+}

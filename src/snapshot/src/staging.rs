@@ -1,0 +1,109 @@
+//! Where a snapshot waits on its way to a repository: in memory if the host has room, so that the server is
+//! held up only for a copy in memory, and no byte that the repository has already touches a disk.
+//!
+//! It has a name, and outlives the command. A server whose command is killed has its only image there.
+
+use crate::{Folder, cannot};
+use gpuckpt_control::Client;
+use gpuckpt_host::{OpenFolder, Target, memory_limits};
+use gpuckpt_protocol::{Failure, Status};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+};
+
+const SNAPSHOT: &str = "snapshot";
+/// The driver's image of a context, and the buffers of the copy.
+const PER_MEMBER: u64 = 1 << 30;
+
+/// Dropping it removes the files, unless the server needs them to resume.
+pub struct Staging {
+    /// Named after the pid namespace and the root, with a lock while its command runs.
+    path: PathBuf,
+    root: Target,
+    _lock: File,
+}
+
+impl Staging {
+    /// Makes one in `folder`, and clears away what killed commands have left there.
+    pub fn new(folder: &Path, root: Target, members: &[Status]) -> Result<Self, Failure> {
+        let opened = OpenFolder::create(folder, 0o711).map_err(cannot("use", folder))?;
+        let namespace = Target(std::process::id()).own_name().map_err(cannot("read", "/proc"))?.0;
+        for name in opened.names().map_err(cannot("list", folder))? {
+            let path = folder.join(&name);
+            let root = name.to_str().and_then(|it| {
+                it.strip_prefix(&format!("{namespace}-"))?.split('-').next()?.parse().ok()
+            });
+            if let Some((root, _lock)) =
+                root.zip(File::open(&path).ok().filter(|it| it.try_lock().is_ok()))
+            {
+                drop(Self { path, root: Target(root), _lock });
+            }
+        }
+        let made = tempfile::Builder::new().prefix("new-").tempdir_in(folder).and_then(|new| {
+            let lock = File::open(new.path())?;
+            lock.lock()?;
+            lock.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o711))?;
+            let name = new.path().file_name().unwrap_or_default().display().to_string();
+            let path = folder.join(name.replacen("new", &format!("{namespace}-{}", root.0), 1));
+            fs::rename(new.path(), &path)?;
+            OpenFolder::create(&path.join(SNAPSHOT), 0o711)?;
+            Ok(Self { path, root, _lock: lock })
+        });
+        let staging = made.map_err(cannot("make a folder in", folder))?;
+        let available = memory_limits().iter().map(|it| it.available).min().unwrap_or(0);
+        let size = available - available / 8;
+        if most_bytes(root, members) <= size {
+            // The limit makes a wrong estimate fail the snapshot, and not have the kernel kill the server.
+            let options = format!("size={size},huge=within_size,mode=711");
+            let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+            // Without the right to mount, the snapshot goes to the disk.
+            let _ =
+                mount(Some("gpuckpt"), &staging.folder().0, Some("tmpfs"), flags, Some(&*options));
+        }
+        Ok(staging)
+    }
+
+    /// It is empty at first.
+    pub fn folder(&self) -> Folder {
+        Folder(self.path.join(SNAPSHOT))
+    }
+
+    fn is_needed(&self) -> bool {
+        let needs_it = |process: &Target| match process.is_stopped() {
+            true => true,
+            false => Client::new(process.0).status().map_or(process.is_alive(), |now| {
+                now.phase.is_some()
+                    || now.image_files.iter().any(|file| Path::new(file).starts_with(&self.path))
+            }),
+        };
+        Target::with_descendants(&[self.root].into())
+            .iter()
+            .filter(|it| it.is_served())
+            .any(needs_it)
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        if !self.is_needed() {
+            let _ = umount2(&self.folder().0, MntFlags::MNT_DETACH);
+            let _ = fs::remove_dir_all(&self.path);
+        }
+    }
+}
+
+/// The size of a snapshot in which nothing is compressed or discarded.
+fn most_bytes(root: Target, members: &[Status]) -> u64 {
+    let kibibytes =
+        |process: Target, key| process.status_field(key)?.split(' ').next()?.parse::<u64>().ok();
+    let tree = Target::with_descendants(&[root].into());
+    let host: u64 = tree
+        .iter()
+        .flat_map(|&it| ["RssAnon:", "RssShmem:"].map(|key| kibibytes(it, key)))
+        .flatten()
+        .sum();
+    (host << 10)
+        + members.iter().map(|it| it.tracked_bytes + it.driver_bytes + PER_MEMBER).sum::<u64>()
+}

@@ -1,0 +1,188 @@
+"""`gpuckpt run --repo` and `gpuckpt serve` start from snapshots, and take them."""
+
+import ctypes
+import json
+import os
+import signal
+import urllib.request
+
+import pytest
+
+from tests.servers import await_end, await_steps, hold, undisturbed_losses
+from tests.support import eventually
+from tools.devkit import job, product, stand_in
+from tools.devkit.cuda import MiB
+from tools.devkit.product import descendants, gpuckpt
+from tools.devkit.services import Router
+
+pytestmark = pytest.mark.sim
+CLONE3 = 435
+
+
+@pytest.fixture
+def line(servers, tmp_path):
+    """Starts the one line of a deployment."""
+
+    def line(command, *flags, **variables):
+        places = [f"--{it}={tmp_path / it}" for it in ("repo", "cache")]
+        return servers.launch(command, options=[*places, "--name=x", *map(str, flags)], **variables)
+
+    return line
+
+
+def said(server, words):
+    eventually(lambda: words in server.log.read_text() or server.process.poll() is not None)
+    assert words in server.log.read_text()
+
+
+def terminate(server):
+    """To the whole group, as a terminal or a batch system does."""
+    tree = descendants(server.pid)
+    os.killpg(server.pid, signal.SIGTERM)
+    code = server.process.wait(60)
+    await_end(tree)
+    return code
+
+
+def loaded_at(port):
+    body = json.dumps({"model": stand_in.NAME}).encode()
+    with urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/completions", body) as response:
+        answer = json.load(response)
+    assert answer["choices"][0]["text"] == "right"
+    return answer["start"]
+
+
+def test_a_server_is_started_once_and_then_restored_while_its_command_fits(line, tmp_path):
+    port, pid_file = product.free_port(), tmp_path / "pid"
+    words = [word.format(port=port) for word in stand_in.command()]
+    flags = [
+        "--snapshot-when-ready",
+        f"localhost:{port}/health",
+        "--pid-file",
+        pid_file,
+        "--match-env=SIZE",
+    ]
+
+    def run(reason, words=words, **variables):
+        pid_file.unlink(missing_ok=True)
+        said(server := line(words, *flags, **variables), reason)
+        eventually(lambda: pid_file.exists() and pid_file.read_text())
+        assert int(pid_file.read_text()) in descendants(server.pid)[1:]
+        loaded = loaded_at(port)
+        assert terminate(server) == 128 + signal.SIGTERM
+        return loaded
+
+    first = run("starting the command; ")
+    assert run("restored snapshot", HOSTNAME="another") == first
+    second = run("it is of another command", [*words, "more"])
+    assert run("--match-env", SIZE=1) not in (first, second)
+    assert run("the newest that fits") == first
+    assert len(gpuckpt("repo", "list", tmp_path / "repo")) == 3
+
+
+def test_a_snapshot_that_was_taken_by_hand_fits_its_command(servers, line, tmp_path):
+    losses = tmp_path / "losses"
+    started = servers.start_job(losses, 3)
+    gpuckpt(
+        "snapshot",
+        started.pid,
+        "--name=x",
+        *(f"--{it}={tmp_path / it}" for it in ("repo", "cache")),
+    )
+    os.unlink(f"{losses}.hold")
+    again = line(job.command(losses, 20))
+    assert again.process.wait(60) == 0 and "restored snapshot" in again.log.read_text()
+    assert losses.read_text() == undisturbed_losses(tmp_path)
+
+
+@pytest.mark.parametrize("are_pids_taken", [False, True])
+def test_a_job_that_is_preempted_again_and_again_logs_an_undisturbed_runs_losses(
+    servers, line, tmp_path, are_pids_taken
+):
+    losses, flags = tmp_path / "losses", ["--snapshot-every", "1h", "--keep", 2]
+    for step in (3, 6, 9):
+        hold(losses, step)
+        run = line(job.command(losses, 20), *flags)
+        await_steps(losses, step)
+        said(run, "restored snapshot" if step > 3 else "starting the command")
+        root = descendants(run.pid)[1 + (step > 3)]
+        is_apart = os.readlink(f"/proc/{root}/ns/pid") != os.readlink("/proc/self/ns/pid")
+        assert is_apart == (are_pids_taken and step > 3)
+        assert terminate(run) == 128 + signal.SIGTERM and "it has ended" in run.log.read_text()
+        if are_pids_taken and step == 3:
+            take_pid(servers, root)
+    assert len(gpuckpt("repo", "list", tmp_path / "repo")) == 2
+    os.unlink(f"{losses}.hold")
+    last = line(job.command(losses, 20), *flags)
+    assert last.process.wait(60) == 0 and "finished" in last.lines()
+    assert losses.read_text() == undisturbed_losses(tmp_path)
+    assert not any(tmp_path.glob("losses.before-restore*"))
+
+
+def take_pid(servers, pid):
+    """Another process gets that pid."""
+    wanted = ctypes.c_int(pid)
+    arguments = (ctypes.c_uint64 * 11)(
+        0, 0, 0, 0, signal.SIGCHLD, 0, 0, 0, ctypes.addressof(wanted), 1
+    )
+    if (child := ctypes.PyDLL(None).syscall(CLONE3, arguments, ctypes.sizeof(arguments))) == 0:
+        os.execvp("sleep", ["sleep", "600"])
+    assert child == pid
+    servers.callback(os.waitpid, pid, 0)
+    servers.adopt(pid, None)
+
+
+def test_a_job_that_is_killed_goes_on_from_its_latest_periodic_snapshot(line, tmp_path):
+    losses, flags = tmp_path / "losses", ["--snapshot-every", "300ms", "--keep", 1]
+    run = line(job.command(losses, 400), *flags)
+    eventually(lambda: run.log.read_text().count("it runs on") >= 2)
+    await_steps(losses, losses.read_text().count("\n") + 3)
+    tree = run.kill()
+    run.process.wait()
+    await_end(tree)
+    again = line(job.command(losses, 400), *flags)
+    assert again.process.wait(100) == 0 and "restored snapshot" in again.log.read_text()
+    assert losses.read_text() == undisturbed_losses(tmp_path, 400)
+    assert losses.read_text().startswith((tmp_path / "losses.before-restore-1").read_text())
+
+
+def test_sigterm_in_the_middle_of_a_snapshot_loses_nothing(line, tmp_path):
+    hold(losses := tmp_path / "losses", 5)
+    run = line(job.command(losses, 20), "--snapshot-every", "200ms")
+    await_steps(losses, 5)
+    eventually(lambda: any(tmp_path.glob("cache/staging/*/snapshot/gpu/*")))
+    assert terminate(run) == 128 + signal.SIGTERM and "it has ended" in run.log.read_text()
+    os.unlink(f"{losses}.hold")
+    assert line(job.command(losses, 20)).process.wait(60) == 0
+    assert losses.read_text() == undisturbed_losses(tmp_path)
+
+
+def test_only_a_job_with_periodic_snapshots_refuses_to_start_afresh_after_trouble(line, tmp_path):
+    (tmp_path / "repo").mkdir()
+    (tmp_path / "repo/repository.json").write_text("?")
+    server = line(["sh", "-c", "echo $KEY; exit 7"], "--env", "KEY=a b")
+    assert (
+        server.process.wait(30) == 7
+        and "a b" in server.lines()
+        and "is damaged" in server.lines()[0]
+    )
+    refused = line(["sh", "-c", "exit 7"], "--snapshot-every=1h")
+    assert refused.process.wait(30) == 1 and "is not started afresh" in refused.log.read_text()
+
+
+def test_the_router_starts_again_from_its_servers_snapshots(servers, fill_gpu, cards, tmp_path):
+    fill_gpu(leave=500 * MiB)
+    models = {name: {"command": stand_in.command(8, 192)} for name in ("a", "b/c")}
+    config = {"models": models, "repo": tmp_path / "repo", "cache": tmp_path / "cache"}
+    starts = []
+    for _ in range(2):
+        with Router(tmp_path / "models.toml", config, CUDA_VISIBLE_DEVICES=0) as router:
+            answers = [router.post({"model": name})[1] for name in [*models] * 2]
+            assert [it["choices"][0]["text"] for it in answers] == ["right"] * 4, router.log()
+            starts.append([it["start"] for it in answers])
+            tree, log = descendants(router.process.pid), router.log()
+        await_end(tree)
+        # The simulator would count a killed server's memory for the copy that gets its pid.
+        for pid in tree:
+            (cards / str(pid)).unlink(missing_ok=True)
+    assert starts[0] == starts[1] and log.count("restored snapshot") == 2, log
