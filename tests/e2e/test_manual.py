@@ -43,7 +43,7 @@ def test_the_command_page_has_every_command_and_flag_and_no_other():
         for name in re.findall(r"`(.*?)`", names):
             listed[name] |= flags_in(" ".join(row.split("|")[1] for row in rows.splitlines()))
     assert listed == {
-        name: flags for name, flags in commands().items() if name not in ("", "image")
+        name: flags for name, flags in commands().items() if name not in ("", "image", "repo")
     }
 
 

@@ -1,4 +1,4 @@
-"""At each SIGHUP it prints its variable KEY as Python and as C see it, a draw, and its callbacks."""
+"""At each SIGHUP it prints its variables as Python and C see them, draws, and its callbacks."""
 
 import ctypes
 import json
