@@ -15,7 +15,7 @@ SMOKE := command cycle layers manual memory room sharing swap
 # Each worker needs up to 2 GiB.
 SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: build demo install wheel check test lint kernels
+.PHONY: build demo install wheel check test lint kernels last-release
 
 build:
 	$(CARGO) --release --locked
@@ -52,9 +52,16 @@ lint: $(VENV)/pytest
 	$(VENV)/mypy
 	$(VENV)/python tools/compile_kernels.py --check
 
-target/released/debug/gpuckpt:
-	mkdir -p target/released/source
-	git archive $(RELEASED) | tar -x -C target/released/source
+target/released/source:
+	mkdir -p $@
+	git archive $(RELEASED) | tar -x -C $@
+
+# For the benchmark's comparisons.
+last-release: | target/released/source
+	cd target/released/source && \
+		cargo build --release --locked --target-dir .. --package gpuckpt-cli --package gpuckpt-shim
+
+target/released/debug/gpuckpt: | target/released/source
 	cd target/released/source && CARGO_PROFILE_DEV_DEBUG=0 \
 		cargo build --locked --target-dir .. --package gpuckpt-cli --package gpuckpt-shim
 

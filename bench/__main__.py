@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from bench import (
@@ -15,6 +16,7 @@ from bench import (
     cycles,
     discard,
     disk,
+    engine_starts,
     engine_tables,
     engines,
     link,
@@ -23,12 +25,21 @@ from bench import (
     savings,
     sharing,
     sharing_tables,
+    snapshot_tables,
+    snapshots,
     swap,
     switching,
     tables,
 )
 from bench.workloads import ROWS
 from tools.devkit.cuda import Cuda, CudaError
+
+SECTIONS: dict[str, Mapping[str, Callable[[Path, cycles.Json], None]]] = {
+    "engines": engines.ROWS,
+    "switching": switching.ROWS,
+    "starts": engine_starts.ROWS,
+}
+WITH_ENGINES = {row: (name, it) for name, rows in SECTIONS.items() for row, it in rows.items()}
 
 
 def machine() -> cycles.Json:
@@ -47,7 +58,8 @@ def main() -> None:
     others = {**overhead.MEASUREMENTS, **savings.MEASUREMENTS, **sharing.MEASUREMENTS}
     others |= {"cold_start": cold_start.measure, "disk": disk.measure, "swap": swap.measure}
     others |= {"discard": discard.measure, "preemption": preemption.measure}
-    known = [*engines.ROWS, *switching.ROWS, *ROWS, *others]
+    others |= snapshots.MEASUREMENTS
+    known = [*WITH_ENGINES, *ROWS, *others]
     parser = argparse.ArgumentParser("python3 -m bench", description=__doc__)
     parser.add_argument(
         "rows",
@@ -70,6 +82,7 @@ def main() -> None:
         parser.error(f"no row {', '.join(sorted(unknown))}; there are {', '.join(known)}")
     missing = set(engines.ROWS) - set(engines.installed())
     missing |= set(switching.ROWS) if "vllm" in missing else set()
+    missing |= {row for row in engine_starts.ROWS if row.partition("_")[0] in missing}
     if absent := missing & set(arguments.rows):
         parser.error(f"{', '.join(sorted(absent))} is not installed")
     if arguments.cycles < 2 or arguments.stock_cycles < 0:
@@ -92,12 +105,10 @@ def main() -> None:
             if row in ROWS:
                 counts = arguments.cycles, arguments.stock_cycles
                 results["rows"][row] = cycles.measure(cu, row, *counts)
-            elif row in engines.ROWS:
-                results.setdefault("engines", {})[row] = {}
-                engines.measure(engines.ROWS[row], results["engines"][row])
-            elif row in switching.ROWS:
-                results.setdefault("switching", {})[row] = {}
-                engines.measure(switching.ROWS[row], results["switching"][row])
+            elif row in WITH_ENGINES:
+                section, measure = WITH_ENGINES[row]
+                results.setdefault(section, {})[row] = {}
+                engines.measure(measure, results[section][row])
             else:
                 results[row] = others[row]()
         except Exception:
@@ -108,8 +119,8 @@ def main() -> None:
             arguments.out.write_text(json.dumps(rounded, indent=1) + "\n")
     if "engines" in results:
         print(engine_tables.markdown(results))
-    print(sharing_tables.markdown(results), end="")
-    if not set(rows) <= {*engines.ROWS, *switching.ROWS, *sharing.MEASUREMENTS}:
+    print(sharing_tables.markdown(results), snapshot_tables.markdown(results), sep="", end="")
+    if not set(rows) <= {*WITH_ENGINES, *sharing.MEASUREMENTS, *snapshots.MEASUREMENTS}:
         print(tables.markdown(results))
     if failed:
         sys.exit(f"bench: these rows failed: {', '.join(failed)}")

@@ -1,10 +1,15 @@
 """Trains a stack of linear layers with Adam, and prints a digest. It knows nothing of gpuckpt.
 
-Usage: python3 -m bench.training_job BYTES STEPS SEED
+Usage: python3 -m bench.training_job BYTES STEPS SEED [LOG]
+
+LOG gets each step's loss and time.
 """
 
 import hashlib
+import os
 import sys
+import time
+from typing import TextIO
 
 import torch
 
@@ -13,7 +18,7 @@ WIDTH, BATCH = 8192, 256
 LAYER_BYTES = 4 * 4 * WIDTH * WIDTH
 
 
-def train(size: int, steps: int, seed: int) -> str:
+def train(size: int, steps: int, seed: int, log: TextIO) -> str:
     torch.manual_seed(seed)
     torch.use_deterministic_algorithms(True)
     layers = [torch.nn.Linear(WIDTH, WIDTH, device="cuda") for _ in range(size // LAYER_BYTES)]
@@ -27,10 +32,13 @@ def train(size: int, steps: int, seed: int) -> str:
         (loss := x.square().mean()).backward()
         optimizer.step()
         digest.update(repr(loss.item()).encode())
+        print(repr(loss.item()), time.time(), file=log)
     for parameter in parameters:
         digest.update(repr(parameter.detach().view(torch.int32).sum().item()).encode())
     return digest.hexdigest()
 
 
 if __name__ == "__main__":
-    print(train(*map(int, sys.argv[1:])))
+    size, steps, seed, path = [*sys.argv[1:], os.devnull][:4]
+    with open(path, "w", buffering=1) as log:
+        print(train(int(size), int(steps), int(seed), log))
