@@ -39,6 +39,8 @@ SECTIONS: dict[str, Mapping[str, Callable[[Path, cycles.Json], None]]] = {
     "switching": switching.ROWS,
     "starts": engine_starts.ROWS,
 }
+# The simulated driver is enough for these.
+ON_ANY_DRIVER = {"router", "host_memory", "slow_link"}
 WITH_ENGINES = {row: (name, it) for name, rows in SECTIONS.items() for row, it in rows.items()}
 
 
@@ -91,7 +93,8 @@ def main() -> None:
         cu = Cuda()
         cu.cuInit(0)
         results = json.loads(arguments.out.read_text()) if arguments.add else {}
-        results = results or {"machine": machine(), "link": link.measure(), "rows": {}}
+        if not (arguments.rows and set(arguments.rows) <= ON_ANY_DRIVER):
+            results = results or {"machine": machine(), "link": link.measure(), "rows": {}}
     except (OSError, CudaError) as error:
         sys.exit(f"bench: this needs an NVIDIA GPU, its driver and nvidia-smi: {error}")
 
