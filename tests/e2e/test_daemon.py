@@ -319,6 +319,41 @@ def test_a_stopped_holder_is_reported_and_waited_for(daemon, sharer):
     assert taker.result() == 0 and intact(stopped, buffers)
 
 
+def test_an_allocation_waits_for_the_driver_to_take_an_ended_holders_memory_back(
+    start_daemon, sharer, cards
+):
+    start_daemon(turn="1h")
+    holder, taker = sharer("holder"), sharer("taker")
+    holder(load, 192)
+    holder(keep_busy)
+    taker.send(try_to_allocate, 192 * MiB)
+    eventually(lambda: "another's turn" in product.run("top").stdout)
+    time.sleep(1.5)
+    # From here on its memory counts as a stranger's, which outlasts it.
+    before = int((cards / "0").read_text())
+    (cards / "0").write_text(f"{before + 256 * MiB}\n")
+    (cards / str(holder.pid)).write_text("0\n")
+    os.kill(holder.pid, signal.SIGKILL)
+    eventually(lambda: "memory that no sharing workload holds" in product.run("top").stdout)
+    assert not taker.is_done(wait=0.3)
+    (cards / "0").write_text(f"{before}\n")
+    assert taker.result() == 0
+
+
+def test_an_allocation_fails_in_the_end_if_the_holder_always_refuses(daemon, sharer):
+    def refuse(cu):
+        import gpuckpt
+
+        gpuckpt.add_callbacks(lambda _: 1 / 0)
+
+    holder, taker = sharer("holder"), sharer("taker")
+    buffers = holder(load, 192)
+    holder(refuse)
+    taker.send(try_to_allocate, 192 * MiB)
+    assert taker.is_done(wait=100) and taker.result() == OUT_OF_MEMORY and intact(holder, buffers)
+    assert daemon.log().count("cannot move") <= 8
+
+
 def test_the_daemons_keeper_comes_back_and_ends_with_the_daemon(start_daemon):
     def keeper():
         eventually(lambda: product.run("keeper", "status").returncode == 0)

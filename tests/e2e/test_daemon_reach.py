@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -103,6 +104,22 @@ def test_each_user_sees_and_reaches_only_their_own(public_runtime, start_daemon,
     line = json.dumps({"version": 1, "call": "connect", "process": name}).encode() + b"\n"
     for user, answer in ((0, "granted"), (NOBODY, "refused")):
         assert answer in start(preload=False, cuda=False)(call(public_runtime, line, True, user))
+
+
+@pytest.mark.root
+@pytest.mark.sim
+def test_a_users_daemon_gives_way_to_roots(public_runtime, public, start_daemon, as_user):
+    public_runtime.mkdir()
+    public_runtime.chmod(0o1777)
+    shutil.copy(product.SIMULATED_DRIVER / "libnvidia-ml.so.1", public)
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as pool:
+        patch.setenv("LD_LIBRARY_PATH", str(public))
+        patch.delenv("SIMCUDA_CARDS")
+        theirs = pool.submit(as_user, NOBODY, "daemon", "--no-keeper")
+        eventually(lambda: theirs.done() or as_user(NOBODY, "top").returncode == 0)
+        assert not theirs.done(), theirs.result()
+        start_daemon()
+        assert "root's daemon runs" in theirs.result(30).stderr
 
 
 @pytest.mark.root

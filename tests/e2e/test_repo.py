@@ -105,6 +105,14 @@ def test_snapshots_that_share_nine_tenths_store_those_once(servers, save, repo, 
     assert one >= 40 * MiB and 1.19 * one <= three <= 1.3 * one
 
 
+def test_keeping_the_newest_counts_each_command_apart(servers, save, repo):
+    one, other = servers.start(2), servers.start(4)
+    ids = [save(it, repo, "--leave-running")["id"] for it in (one, other, one, other)]
+    ids.append(save(one, repo, "--leave-running", "--keep=2")["id"])
+    assert [it["id"] for it in gpuckpt("repo", "list", repo)] == ids[1:]
+    assert gpuckpt("repo", "remove", repo, NAME, "--keep=1")["ids"] == ids[1:3]
+
+
 def test_a_copy_sends_only_what_the_bucket_lacks(servers, save, restore, repo, bucket, gateway):
     def count(request, ask):
         sent.append(len(request.body) + len(str(request.headers)) + len(request.requestline))
@@ -122,7 +130,7 @@ def test_a_copy_sends_only_what_the_bucket_lacks(servers, save, restore, repo, b
     assert restore(bucket).ask() == server.ask()
 
 
-def test_a_snapshots_folder_is_copied_in_once(servers, restore, repo, tmp_path):
+def test_a_snapshots_folder_is_copied_in_once(servers, restore, repo, gateway, tmp_path):
     server, folder = servers.start(), tmp_path / "folder"
     gpuckpt("snapshot", server.pid, "--to", folder, "--leave-running")
     for _ in range(2):
@@ -131,6 +139,12 @@ def test_a_snapshots_folder_is_copied_in_once(servers, restore, repo, tmp_path):
     assert "give it as --repo" in complaint("restore", repo)
     assert "is one snapshot" in complaint("repo", "list", folder)
     assert "has other files" in complaint("repo", "copy", folder, tmp_path, NAME)
+    (folder / "gpu").symlink_to((folder / "gpu").rename(tmp_path / "elsewhere"))
+    for command in (
+        ["repo", "copy", folder, repo, "linked"],
+        ["push", folder, "s3://models/never"],
+    ):
+        assert f'"{folder}/gpu" is a link' in complaint(*command)
 
 
 def test_criu_runs_while_the_gpu_images_arrive(servers, save, restore, repo, bucket, gateway):
@@ -230,7 +244,7 @@ def test_damage_to_each_kind_of_file_is_named_and_spares_the_rest(
             assert "nothing was deleted" in complaint("repo", "gc", repo)
         path.write_bytes(whole)
     damage(repo / "repository.json")
-    assert "repository" in complaint("repo", "list", repo).partition(f"{repo}: ")[2]
+    assert "its repository.json is" in complaint("repo", "list", repo)
 
 
 def test_the_next_snapshot_mends_a_chunk_that_was_found_damaged(servers, save, repo):
@@ -344,6 +358,10 @@ def test_a_repository_that_another_user_can_change_needs_a_flag(
         said = complaint("restore", "--repo", repo, "--name", NAME, "--cache", cache)
         assert f'user nobody ({NOBODY}) can change "{path}"' in said and "--trust-others" in said
         os.chown(path, 0, -1)
+    cache.chmod(0o777)
+    flags = ["--repo", repo, "--name=x", "--cache", cache]
+    assert "every user can change" in complaint("snapshot", server.pid, *flags)
+    cache.chmod(0o711)
     repo.chmod(0o777)
     assert "every user can change" in complaint("snapshot", server.pid, "--repo", repo, "--name=x")
     assert restore(repo, "--trust-others").ask() == server.ask()
@@ -358,6 +376,7 @@ def test_a_repository_that_another_user_can_change_needs_a_flag(
         (["repo", "remove", "x", "a" * 257], "1 to 256 bytes"),
         (["run", "--snapshot-every", "5m", "--", "true"], "--repo"),
         (["run", "--repo=x", "--name=a", "--keep=0", "--", "true"], "from 1 up"),
+        (["run", "--repo=x", "--name=a", "--match-env=A=b", "--", "true"], "without its value"),
         (["restore", "x", "--env", "KEY"], "expected KEY=VALUE"),
     ],
 )

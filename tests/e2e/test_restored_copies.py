@@ -106,6 +106,19 @@ def test_files_that_cannot_be_put_back_are_named_when_taken_and_before_criu_runs
     assert len(servers.restore(folder).ask()) == 24 and appended.read_text() == "12345"
 
 
+def test_a_file_that_is_appended_to_gets_back_the_lines_that_it_lacks(servers, folder, tmp_path):
+    (results := tmp_path / "results").write_text("1\n2\n")
+    tree = descendants(
+        (server := servers.start(launcher=after(f"open({str(results)!r}, 'a')"))).pid
+    )
+    gpuckpt("snapshot", server.pid, "--to", folder)
+    for found, expected in (("1\n", "1\n2\n"), ("1\n2\n3\n", "1\n2\n3\n")):
+        await_end(tree)
+        results.write_text(found)
+        tree = servers.restore(folder).kill()
+        assert results.read_text() == expected
+
+
 @pytest.mark.parametrize("fate", ["replaced", "removed"])
 def test_a_snapshot_brings_its_own_library(servers, folder, tmp_path, fate):
     library = shutil.copy(product.SHIM, tmp_path)

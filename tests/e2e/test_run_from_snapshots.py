@@ -1,14 +1,18 @@
 """`gpuckpt run --repo` and `gpuckpt serve` start from snapshots, and take them."""
 
+import contextlib
 import ctypes
 import json
 import os
+import pty
 import signal
+import subprocess
 import urllib.request
+from pathlib import Path
 
 import pytest
 
-from tests.servers import await_end, await_steps, hold, undisturbed_losses
+from tests.servers import CRIU, await_end, await_steps, hold, undisturbed_losses
 from tests.support import eventually
 from tools.devkit import job, product, stand_in
 from tools.devkit.cuda import MiB
@@ -23,8 +27,8 @@ CLONE3 = 435
 def line(servers, tmp_path):
     """Starts the one line of a deployment."""
 
-    def line(command, *flags, **variables):
-        places = [f"--{it}={tmp_path / it}" for it in ("repo", "cache")]
+    def line(command, *flags, repo=tmp_path / "repo", **variables):
+        places = [f"--repo={repo}", f"--cache={tmp_path / 'cache'}"]
         return servers.launch(command, options=[*places, "--name=x", *map(str, flags)], **variables)
 
     return line
@@ -54,18 +58,19 @@ def loaded_at(port):
 
 def test_a_server_is_started_once_and_then_restored_while_its_command_fits(line, tmp_path):
     port, pid_file = product.free_port(), tmp_path / "pid"
-    words = [word.format(port=port) for word in stand_in.command()]
+    (config := tmp_path / "config.yaml").write_text("a: 1")
+    words = [*(word.format(port=port) for word in stand_in.command()), f"--config={config}"]
     flags = [
         "--snapshot-when-ready",
         f"localhost:{port}/health",
         "--pid-file",
         pid_file,
-        "--match-env=SIZE",
+        "--match-env=OTHER,SIZE",
     ]
 
-    def run(reason, words=words, **variables):
+    def run(reason, words=words, more=(), **variables):
         pid_file.unlink(missing_ok=True)
-        said(server := line(words, *flags, **variables), reason)
+        said(server := line(words, *flags, *more, **variables), reason)
         eventually(lambda: pid_file.exists() and pid_file.read_text())
         assert int(pid_file.read_text()) in descendants(server.pid)[1:]
         loaded = loaded_at(port)
@@ -75,9 +80,12 @@ def test_a_server_is_started_once_and_then_restored_while_its_command_fits(line,
     first = run("starting the command; ")
     assert run("restored snapshot", HOSTNAME="another") == first
     second = run("it is of another command", [*words, "more"])
-    assert run("--match-env", SIZE=1) not in (first, second)
+    assert (third := run("another value of SIZE", SIZE=1)) not in (first, second)
+    assert run("restored snapshot", more=["--env=SIZE=1"]) == third
     assert run("the newest that fits") == first
-    assert len(gpuckpt("repo", "list", tmp_path / "repo")) == 3
+    config.write_text("a: 2")
+    assert run("starting the command") not in (first, second, third)
+    assert len(gpuckpt("repo", "list", tmp_path / "repo")) == 4
 
 
 def test_a_snapshot_that_was_taken_by_hand_fits_its_command(servers, line, tmp_path):
@@ -116,7 +124,9 @@ def test_a_job_that_is_preempted_again_and_again_logs_an_undisturbed_runs_losses
     last = line(job.command(losses, 20), *flags)
     assert last.process.wait(60) == 0 and "finished" in last.lines()
     assert losses.read_text() == undisturbed_losses(tmp_path)
-    assert not any(tmp_path.glob("losses.before-restore*"))
+    assert not any(tmp_path.glob("losses.before-restore*")) and not any(
+        tmp_path.glob("cache/staging/*")
+    )
 
 
 def take_pid(servers, pid):
@@ -137,7 +147,8 @@ def test_a_job_that_is_killed_goes_on_from_its_latest_periodic_snapshot(line, tm
     run = line(job.command(losses, 400), *flags)
     eventually(lambda: run.log.read_text().count("it runs on") >= 2)
     await_steps(losses, losses.read_text().count("\n") + 3)
-    tree = run.kill()
+    tree = descendants(run.pid)
+    run.process.kill()
     run.process.wait()
     await_end(tree)
     again = line(job.command(losses, 400), *flags)
@@ -168,6 +179,71 @@ def test_only_a_job_with_periodic_snapshots_refuses_to_start_afresh_after_troubl
     )
     refused = line(["sh", "-c", "exit 7"], "--snapshot-every=1h")
     assert refused.process.wait(30) == 1 and "is not started afresh" in refused.log.read_text()
+
+
+def test_a_job_does_not_go_back_for_a_missing_file_or_a_silent_bucket(line, gateway, tmp_path):
+    def run(**variables):
+        words = ["sh", "-c", 'exec "$@" 3<"$0"', data, *job.command(losses, 20)]
+        return line(words, "--snapshot-every=1h", repo="s3://models/strict", **variables)
+
+    (data := tmp_path / "data").write_text("a dataset")
+    for step in (3, 6):
+        hold(losses := tmp_path / "losses", step)
+        started = run()
+        await_steps(losses, step)
+        said(started, "restored" if step > 3 else "starting")
+        assert terminate(started) == 128 + signal.SIGTERM
+    data.rename(tmp_path / "away")
+    said(refused := run(), f'"{data}" is missing')
+    assert refused.process.wait(30) == 1
+    (tmp_path / "away").rename(data)
+    said(refused := run(CUDA_VISIBLE_DEVICES=1), "another value of CUDA_VISIBLE_DEVICES")
+    assert refused.process.wait(30) == 1
+    gateway.meddle = lambda request, ask: (403, {}, b"")
+    assert run().process.wait(30) == 1 and losses.read_text().count("\n") == 6
+
+
+def test_a_job_that_could_not_be_saved_is_not_started(line):
+    refused = line(["sh", "-c", "exit 7"], "--snapshot-every=1h", GPUCKPT_CRIU="/none")
+    assert refused.process.wait(30) == 1 and "could not be saved" in refused.log.read_text()
+
+
+def test_without_a_last_snapshot_the_whole_job_gets_sigterm_and_the_exit_code_says_so(line):
+    run = line(["sh", "-c", "echo started; sleep 600; true"], "--snapshot-every=1h")
+    said(run, "started")
+    eventually(lambda: len(descendants(run.pid)) == 4)
+    assert terminate(run) == 1 and "without a last snapshot" in run.log.read_text()
+
+
+def test_ctrl_c_reaches_a_job_below_a_shell(servers, tmp_path):
+    ours, theirs = pty.openpty()
+    flags = [f"--repo={tmp_path}/repo", f"--cache={tmp_path}/cache", "--name=x"]
+    words = ["setsid", "--ctty", product.COMMAND, "run", *flags, "bash", "-c", "sleep 600; true"]
+    with subprocess.Popen(words, stdin=theirs) as run:
+        servers.adopt(run.pid, None)
+        eventually(lambda: b"sleep" in b"".join(map(name_of, descendants(run.pid))))
+        os.write(ours, b"\x03")
+        assert run.wait(30) == 128 + signal.SIGINT
+    for end in (ours, theirs):
+        os.close(end)
+
+
+def name_of(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/comm").read_bytes()
+    return b""
+
+
+def test_a_job_is_resumed_after_a_snapshot_that_is_killed(line, tmp_path):
+    kill_once = f'[ "$1" = dump ] && mkdir {tmp_path}/killed && kill -9 $PPID && exit'
+    (criu := tmp_path / "criu").write_text(f'#!/bin/sh\n{kill_once}\nexec {CRIU} "$@"\n')
+    criu.chmod(0o700)
+    hold(losses := tmp_path / "losses", 5)
+    run = line(job.command(losses, 20), "--snapshot-every=500ms", GPUCKPT_CRIU=criu)
+    said(run, "has been resumed")
+    said(run, "it runs on")
+    os.unlink(f"{losses}.hold")
+    assert run.process.wait(60) == 0 and losses.read_text() == undisturbed_losses(tmp_path)
 
 
 def test_the_router_starts_again_from_its_servers_snapshots(servers, fill_gpu, cards, tmp_path):

@@ -106,6 +106,16 @@ def test_a_full_queue_gets_429_and_a_client_that_leaves_gives_its_place_up(serve
     ask(router, "b")
 
 
+def test_a_model_whose_room_a_stranger_has_taken_gets_503_in_the_end(serve, fill_gpu):
+    router = serve({"a": LARGE, "b": LARGE})
+    gpuckpt("suspend", ask(router, "b")["pid"])
+    fill_gpu(leave=140 * MiB)
+    code, answer = router.post({"model": "a"})
+    assert code == 503 and "memory that no sharing workload holds" in answer["error"]["message"]
+    fill_gpu(leave=500 * MiB)
+    ask(router, "a")
+
+
 @pytest.mark.parametrize("is_streamed", [False, True])
 def test_a_cancellation_reaches_the_server(serve, is_streamed):
     router = serve({"a": LARGE})

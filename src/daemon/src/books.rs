@@ -12,7 +12,11 @@ use gpuckpt_protocol::{
 };
 use std::{
     collections::BTreeMap,
-    sync::Arc,
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, RecvTimeoutError, TryRecvError},
+    },
+    thread,
     time::{Duration, Instant},
 };
 
@@ -24,8 +28,8 @@ const LINGER: Duration = Duration::from_millis(10);
 const TURN_PER_SWITCH: u32 = 10;
 /// It is at most this many times the least turn.
 const LONGEST_TURN: u32 = 6;
-/// How long a process that has not answered is left alone. Each question to it holds the scheduler up.
-const SILENCE: Duration = Duration::from_secs(30);
+/// How long the scheduler waits for a status. A process in a paused container gives none.
+const PATIENCE: Duration = Duration::from_millis(250);
 
 /// What a workload's processes have in common.
 #[derive(Clone, Debug)]
@@ -58,25 +62,35 @@ pub struct Member {
     /// The latest that it has given.
     pub status: Status,
     answers: bool,
-    silent_since: Option<Instant>,
+    /// The question that it has not answered in time.
+    overdue: Option<Receiver<Result<Status, ClientError>>>,
 }
 
 impl Member {
     pub fn new(pid: u32, keeper_group: Option<u32>) -> Self {
-        Self { pid, keeper_group, status: Status::default(), answers: true, silent_since: None }
+        Self { pid, keeper_group, status: Status::default(), answers: true, overdue: None }
     }
 
     fn refresh(&mut self) {
-        self.silent_since.take_if(|since| since.elapsed() >= SILENCE);
-        let is_worth_asking = self.silent_since.is_none() && !Target(self.pid).is_stopped();
-        let answer = is_worth_asking.then(|| Client::new(self.pid).status());
-        self.answers = matches!(answer, Some(Ok(_)));
-        match answer {
-            Some(Ok(status)) => self.status = status,
-            Some(Err(ClientError::Silent)) if !Target(self.pid).is_stopped() => {
-                self.silent_since = Some(Instant::now());
+        self.answers = false;
+        // A late answer is stale, and only shows that the process is worth waiting for again.
+        let patience = match self.overdue.as_ref().map(Receiver::try_recv) {
+            Some(Err(TryRecvError::Empty)) => return,
+            Some(Ok(Err(ClientError::Silent))) => Duration::ZERO,
+            _ => PATIENCE,
+        };
+        let ((sender, answer), pid) = (mpsc::channel(), self.pid);
+        self.overdue = None;
+        if !Target(pid).is_stopped()
+            && thread::Builder::new()
+                .spawn(move || _ = sender.send(Client::new(pid).status()))
+                .is_ok()
+        {
+            match answer.recv_timeout(patience) {
+                Ok(Ok(status)) => (self.status, self.answers) = (status, true),
+                Err(RecvTimeoutError::Timeout) => self.overdue = Some(answer),
+                _ => {}
             }
-            _ => {}
         }
     }
 }
@@ -121,6 +135,10 @@ pub struct Record {
     pub is_moving: bool,
     /// Until when it is not moved, after a failure.
     pub stuck_until: Option<Instant>,
+    /// When it was last refused room, after it had waited for as long as it may.
+    pub refused_at: Option<Instant>,
+    /// How many of its latest moves have failed in a row.
+    pub failed_moves: u32,
     /// Whether it has turned out that the driver cannot checkpoint it.
     pub must_keep_context: bool,
     /// Whether the host had no room for its image at the latest try.
@@ -141,6 +159,8 @@ impl Record {
             is_yielding: false,
             is_moving: false,
             stuck_until: None,
+            refused_at: None,
+            failed_moves: 0,
             must_keep_context: false,
             lacks_host_memory: false,
             last_error: None,
@@ -184,7 +204,7 @@ impl Record {
         self.identity.sharing.is_some() && !self.statuses().any(is_held)
     }
 
-    fn holds(&self) -> BTreeMap<String, Hold> {
+    pub fn holds(&self) -> BTreeMap<String, Hold> {
         let mut holds = BTreeMap::<_, Hold>::new();
         // The figures are the processes' own, and any user's process can send any.
         let add = |sum: &mut u64, bytes: u64| *sum += bytes.min(1 << 42);

@@ -11,13 +11,14 @@
 mod books;
 mod connections;
 mod history;
+mod in_flux;
 mod job;
 mod keepers;
 mod ledger;
 mod policy;
 mod scheduler;
 
-use gpuckpt_control::daemon::socket_of;
+use gpuckpt_control::daemon::{Channel, socket_of};
 use gpuckpt_coordinator::ListGpus;
 use gpuckpt_protocol::daemon::Card;
 use std::{
@@ -42,9 +43,22 @@ pub struct Config {
     pub list_gpus: ListGpus,
 }
 
-/// Runs the daemon, and returns only if it cannot start.
+impl Config {
+    /// Every call goes to root's daemon if there is one, so the processes must register there too.
+    fn check_is_alone(&self) -> Result<(), String> {
+        let has_roots =
+            || Channel::dial(&self.folder).and_then(|it| it.peer()).is_ok_and(|it| it.uid() == 0);
+        if self.user != 0 && has_roots() {
+            return Err("root's daemon runs, and serves every user; see `gpuckpt top`".into());
+        }
+        Ok(())
+    }
+}
+
+/// Runs the daemon, and returns only if it cannot start, or once root's takes over from a user's.
 pub fn serve(config: Config) -> Result<Infallible, String> {
     let config = &*Box::leak(Box::new(config));
+    config.check_is_alone()?;
     let cards = (config.list_cards)()?;
     let socket = socket_of(&config.folder, config.user);
     let mode = if config.user == 0 { 0o666 } else { 0o600 };

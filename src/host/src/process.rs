@@ -66,15 +66,19 @@ impl Target {
     /// Where its stack starts, which tells one program from the next that it runs with `exec`. `None` if
     /// the caller may not know.
     pub fn stack_start(self) -> Option<u64> {
+        self.stat_field(28).filter(|&start| start != 0)
+    }
+
+    /// When it started, which tells it from a later process with its pid.
+    pub fn start_time(self) -> Option<u64> {
+        self.stat_field(22)
+    }
+
+    /// One of the numbers in its `stat` file, as proc(5) counts them.
+    fn stat_field(self, number: usize) -> Option<u64> {
         let stat = fs::read(self.path("stat")).ok()?;
         let stat = String::from_utf8_lossy(&stat);
-        stat.rsplit_once(')')?
-            .1
-            .split_whitespace()
-            .nth(25)?
-            .parse()
-            .ok()
-            .filter(|&start| start != 0)
+        stat.rsplit_once(')')?.1.split_whitespace().nth(number - 3)?.parse().ok()
     }
 
     /// Its parent, unless that is in an outer pid namespace.

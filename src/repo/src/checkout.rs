@@ -4,7 +4,7 @@ use crate::{
     Cache, Progress, Record, Repository,
     claims::Claim,
     record::{Chunk, Hash},
-    repository::in_parallel,
+    repository::{BadChunk, in_parallel},
 };
 use anyhow::{Context, Result};
 use gpuckpt_host::{OpenFolder, locks::lock_folder};
@@ -40,6 +40,7 @@ pub struct Checkout<'a> {
     record: Record,
     is_whole: AtomicBool,
     is_cancelled: AtomicBool,
+    has_met_damage: AtomicBool,
     fetched: AtomicU64,
     /// The lock that keeps other commands from fetching the same, and the claim on the chunks.
     filling: Mutex<Option<(Option<File>, Option<Claim>)>>,
@@ -55,7 +56,7 @@ impl<'a> Checkout<'a> {
         is_whole: bool,
     ) -> Result<Self> {
         OpenFolder::create(&path.join(SNAPSHOT), 0o711)?;
-        let (is_cancelled, fetched, filling, seeds) = Default::default();
+        let (is_cancelled, has_met_damage, fetched, filling, seeds) = Default::default();
         let (_in_use, is_whole) = (in_use, is_whole.into());
         Ok(Self {
             cache,
@@ -66,6 +67,7 @@ impl<'a> Checkout<'a> {
             record,
             is_whole,
             is_cancelled,
+            has_met_damage,
             fetched,
             filling,
             seeds,
@@ -80,6 +82,11 @@ impl<'a> Checkout<'a> {
     /// Whether an earlier command has filled it. Its files can have been damaged since.
     pub fn is_whole(&self) -> bool {
         self.is_whole.load(Relaxed)
+    }
+
+    /// Whether one of its chunks has turned out to be lost or damaged in the repository.
+    pub fn has_met_damage(&self) -> bool {
+        self.has_met_damage.load(Relaxed)
     }
 
     /// What has come from the repository.
@@ -192,7 +199,10 @@ impl<'a> Checkout<'a> {
         let repository = self
             .repository
             .context("the cache's copy is damaged, and the repository does not answer")?;
-        repository.chunk(chunk).inspect(|_| _ = self.fetched.fetch_add(chunk.1.into(), Relaxed))
+        let found = repository
+            .chunk(chunk)
+            .inspect_err(|it| _ = self.has_met_damage.fetch_or(it.is::<BadChunk>(), Relaxed));
+        found.inspect(|_| _ = self.fetched.fetch_add(chunk.1.into(), Relaxed))
     }
 }
 

@@ -42,6 +42,14 @@ impl Repository {
             Place::Url(url) => Arc::new(Objects::open(url)?),
         };
         let Some(marker) = store.get(MARKER, 4096)? else {
+            // Its first writer puts it there before any record, so a second look tells. Some stores make
+            // a bucket at its first write, and list nothing before that.
+            let is_lost = store.list(SNAPSHOTS).is_ok_and(|it| !it.is_empty())
+                && store.size(MARKER)?.is_none();
+            ensure!(
+                !is_lost,
+                "it has snapshots, and its {MARKER} is missing; that should hold {{\"version\": {VERSION}}}"
+            );
             ensure!(create, Missing);
             store.put(MARKER, json!({ "version": VERSION }).to_string().as_bytes())?;
             return Ok(Self { store });

@@ -131,15 +131,16 @@ impl Repository {
         known: &mut BTreeSet<String>,
     ) -> Result<()> {
         for object in self.store.list(SNAPSHOTS)? {
-            if known.insert(object.key.clone()) {
+            if !known.contains(&object.key) {
                 let key = Key::parse(&object.key)
                     .with_context(|| format!("{} does not have a record's name", object.key));
                 let record = key.and_then(|key| self.record(&key));
                 let record = record.context("nothing was deleted, since one snapshot's chunks are not known; remove it first")?;
-                record
-                    .iter()
-                    .flat_map(|it| it.files.values().flatten())
-                    .for_each(|chunk| _ = garbage.remove(&chunk.0));
+                // One that has been removed can be copied in again under the same key.
+                if let Some(record) = record {
+                    record.files.values().flatten().for_each(|chunk| _ = garbage.remove(&chunk.0));
+                    known.insert(object.key);
+                }
             }
         }
         Ok(())

@@ -40,6 +40,8 @@ struct State {
     server: Option<Arc<Server>>,
     /// Why requests are refused, and do not wait for a server.
     outage: Option<String>,
+    /// How often the daemon has refused a lease, and why it last did. That ends the requests that waited.
+    refusals: (u64, String),
     is_closed: bool,
     lease: Lease,
     waiting: usize,
@@ -88,6 +90,8 @@ pub(crate) struct Queue {
 pub(crate) struct Place {
     queue: Arc<Queue>,
     is_under_way: bool,
+    /// As many as there had been when it came.
+    refusals: u64,
 }
 
 impl Drop for Place {
@@ -126,6 +130,9 @@ impl Queue {
         {
             return Err(Refusal::Outage(why));
         }
+        if place.as_ref().is_some_and(|place| place.refusals != state.refusals.0) {
+            return Err(Refusal::Outage(state.refusals.1.clone()));
+        }
         let server = state
             .server
             .clone()
@@ -135,7 +142,7 @@ impl Queue {
         }
         let place = place.get_or_insert_with(|| {
             state.waiting += 1;
-            Place { queue: self.clone(), is_under_way: false }
+            Place { queue: self.clone(), is_under_way: false, refusals: state.refusals.0 }
         });
         if server.is_some() {
             (state.waiting, state.under_way, place.is_under_way) =
@@ -182,7 +189,7 @@ impl Queue {
             drop(state);
             let asked = Channel::dial(folder)
                 .and_then(|channel| channel.send(lease, None).map(|()| channel));
-            if !asked.is_ok_and(|channel| self.hold(&Arc::new(channel))) {
+            if asked.map(|channel| self.hold(&Arc::new(channel))).is_err() {
                 self.change(|state| state.lease = Lease::Waived);
                 thread::sleep(WITHOUT_LEASE);
             }
@@ -190,16 +197,18 @@ impl Queue {
         }
     }
 
-    /// Follows one lease to its end. Returns false if the daemon has refused it.
-    fn hold(&self, channel: &Arc<Channel>) -> bool {
+    /// Follows one lease to its end.
+    fn hold(&self, channel: &Arc<Channel>) {
         let mut lease = Lease::Asked(channel.clone());
         loop {
             self.change(|state| state.lease = lease);
             lease = match channel.notice() {
                 Ok(Notice::Granted(())) => Lease::Held { channel: channel.clone(), is_busy: true },
                 Ok(Notice::Yield(())) => Lease::Yielding(channel.clone()),
-                Ok(_) => return false,
-                Err(_) => return true,
+                Ok(Notice::Refused(why)) => {
+                    return self.change(|state| state.refusals = (state.refusals.0 + 1, why));
+                }
+                _ => return,
             };
         }
     }

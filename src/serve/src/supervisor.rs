@@ -28,6 +28,8 @@ const TICK: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// How long the first server waits for the daemon.
 const DAEMONS_START: Duration = Duration::from_secs(10);
+/// When a slow start first gets a line in the log.
+const REMINDER: Duration = Duration::from_secs(15);
 /// Longer lines of a server's output are broken.
 const MAX_LINE: u64 = 16 << 10;
 
@@ -189,7 +191,15 @@ impl<'a> Supervisor<'a> {
             spawn(&model.name, &launch.words, |command| launch.set_variables(command, place));
         let (mut process, start, port) =
             (spawned.map_err(|error| error.to_string())?, Instant::now(), launch.port);
+        let mut reminders = 1;
         let pid = loop {
+            if start.elapsed() >= REMINDER * reminders {
+                reminders *= 2;
+                let (name, ready) = (&model.name, &model.ready);
+                tracing::info!(
+                    "{name:?} is not ready yet at http://127.0.0.1:{port}{ready}, and later models wait for it"
+                );
+            }
             let is_ready =
                 |_: &u32| self.runtime.block_on(self.upstream.is_ready(port, &model.ready));
             if let Some(root) = launch.root(process.pid).filter(is_ready) {

@@ -181,8 +181,8 @@ const VARIABLES: &[(&str, Reader)] = &[
         Ok(())
     }),
     ("NAME", |settings, value| {
-        let name = Some(value).filter(|it| it.len() <= MAX_NAME && !it.contains(char::is_control));
-        settings.name = Some(name.ok_or("one line of at most 256 bytes")?.into());
+        let name = Some(value).filter(|it| it.len() <= MAX_NAME);
+        settings.name = Some(name.ok_or("a text of at most 256 bytes")?.into());
         Ok(())
     }),
     ("SPILL_DIR", |settings, value| folder(value).map(|path| settings.spill_dir = path)),
@@ -351,7 +351,9 @@ mod tests {
         let of_the_command = ["LIB", "CRIU", "API_KEY"];
         for (name, _) in VARIABLES.iter().filter(|(name, _)| !of_the_command.contains(name)) {
             let values = ["two\nlines", &"9".repeat(MAX_NAME + 1), "-1"];
-            for value in values.into_iter().filter(|value| (*name, *value) != ("NAME", "-1")) {
+            for value in
+                values.into_iter().filter(|value| *name != "NAME" || value.len() > MAX_NAME)
+            {
                 let (settings, complaints) = read_all(&[(name, value)]);
                 assert_eq!(Settings { signals_at_load: false, ..settings }, Settings::default());
                 assert!(

@@ -1,33 +1,55 @@
 //! How a server was started, for telling whether a snapshot is of the same command.
 
 use gpuckpt_host::Target;
+use serde::{Deserialize, Serialize};
 use std::{
     collections::BTreeMap,
     env,
     ffi::{OsStr, OsString},
     fmt, fs,
     os::unix::ffi::OsStrExt,
+    path::Path,
+    str::FromStr,
 };
 
-/// These do not end up in the server, or `gpuckpt run` sets them.
-const NOT_SETTINGS: [&str; 6] =
-    ["LAUNCHER", "API_KEY", "CRIU", "LIB", "SUSPEND_SIGNAL", "RESUME_SIGNAL"];
-const PARTS: [&str; 3] = [
-    "it is of another command",
-    "its command was started in another folder",
-    "its command had other values of CUDA_VISIBLE_DEVICES, of a GPUCKPT setting, or of a variable in --match-env",
-];
+/// These do not change what the server does, or `gpuckpt run` sets them.
+const NOT_SETTINGS: [&str; 7] =
+    ["LAUNCHER", "API_KEY", "CRIU", "LIB", "LOG", "SUSPEND_SIGNAL", "RESUME_SIGNAL"];
+/// A word of the command that ends so names a file that the server reads once, and closes.
+const SCRIPTS: [&str; 5] = ["py", "sh", "toml", "yaml", "yml"];
+const MAX_SCRIPT: u64 = 16 << 20;
 
-/// The hashes of a command's words, of its folder and of the variables that count, with dots between.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Launch(pub String);
+/// Each part is a hash, since a word or a variable may be a secret.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Launch {
+    words: String,
+    folder: String,
+    /// Those that count, by name.
+    variables: BTreeMap<String, String>,
+    /// The contents of the scripts and configuration files that the words name.
+    scripts: String,
+}
+
+/// How an earlier launch differs.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Difference {
+    /// In its words.
+    Command,
+    /// In its working folder.
+    Folder,
+    /// In this variable.
+    Variable(String),
+    /// Only in a script.
+    Script,
+}
 
 impl Launch {
     /// Where `gpuckpt run` leaves it. The library would take a name with its prefix for a misspelt setting.
     pub const VARIABLE: &str = "_GPUCKPT_LAUNCH";
 
-    /// That of `words`, started from here. The `matched` variables count beside the usual ones.
-    pub fn new(words: &[OsString], matched: &[String]) -> Self {
+    /// That of `words`, started from here with these variables `added`. The `matched` ones count beside the usual.
+    pub fn new(words: &[OsString], added: &[(String, String)], matched: &[String]) -> Self {
         let is_setting = |name: &str| {
             name.strip_prefix("GPUCKPT_").is_some_and(|it| !NOT_SETTINGS.contains(&it))
         };
@@ -36,15 +58,18 @@ impl Launch {
                 || is_setting(name)
                 || matched.iter().any(|it| it == name)
         };
-        let variables = BTreeMap::from_iter(
-            env::vars_os().filter(|(name, _)| name.to_str().is_some_and(counts)),
-        );
-        let hashes = [
-            hash(words.iter().map(|word| &**word)),
-            hash([env::current_dir().unwrap_or_default().as_os_str()]),
-            hash(variables.iter().flat_map(|(name, value)| [&**name, value])),
-        ];
-        Self(hashes.join("."))
+        let inherited =
+            env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+        let all = inherited.chain(added.iter().map(|(name, value)| (name.clone(), value.into())));
+        Self {
+            words: hash(words.iter().map(|word| word.as_bytes())),
+            folder: hash([env::current_dir().unwrap_or_default().as_os_str().as_bytes()]),
+            variables: all
+                .filter(|(name, _)| counts(name))
+                .map(|(name, value)| (name, hash([value.as_bytes()])))
+                .collect(),
+            scripts: hash(words.iter().filter_map(|word| read_script(word))),
+        }
     }
 
     /// That of a process which `gpuckpt run` has started. Its descendants inherit the variable.
@@ -55,24 +80,66 @@ impl Launch {
             variables.split('\0').find_map(|it| it.strip_prefix(name)?.strip_prefix('='))
         };
         let is_launcher = value("GPUCKPT_LAUNCHER")?.parse() == Ok(root.own_name().ok()?.1);
-        value(Self::VARIABLE).filter(|_| is_launcher).map(|text| Self(text.into()))
+        value(Self::VARIABLE).filter(|_| is_launcher)?.parse().ok()
     }
 
-    /// How an `earlier` one differs, in words.
-    pub(crate) fn difference(&self, earlier: &str) -> Option<&'static str> {
-        let mut parts = self.0.split('.').zip(earlier.split('.')).zip(PARTS);
-        parts.find(|((now, then), _)| now != then).map(|(_, difference)| difference)
+    pub(crate) fn difference(&self, earlier: &Self) -> Option<Difference> {
+        let mut names = self.variables.keys().chain(earlier.variables.keys());
+        let variable = names.find(|name| self.variables.get(*name) != earlier.variables.get(*name));
+        if self.words != earlier.words {
+            Some(Difference::Command)
+        } else if self.folder != earlier.folder {
+            Some(Difference::Folder)
+        } else if let Some(name) = variable {
+            Some(Difference::Variable(name.clone()))
+        } else {
+            (self.scripts != earlier.scripts).then_some(Difference::Script)
+        }
+    }
+
+    /// What stays the same from one version of the scripts to the next.
+    pub(crate) fn without_scripts(&self) -> Self {
+        Self { scripts: String::new(), ..self.clone() }
     }
 }
 
 impl fmt::Display for Launch {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(out)
+        serde_json::json!(self).fmt(out)
     }
 }
 
-fn hash<'a>(texts: impl IntoIterator<Item = &'a OsStr>) -> String {
+impl FromStr for Launch {
+    type Err = serde_json::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        serde_json::from_str(text)
+    }
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Command => write!(out, "it is of another command"),
+            Self::Folder => write!(out, "its command was started in another folder"),
+            Self::Variable(name) => write!(out, "its command had another value of {name}"),
+            Self::Script => {
+                write!(out, "a script or a configuration file that the command names has changed")
+            }
+        }
+    }
+}
+
+/// The word may also be `--flag=FILE`.
+fn read_script(word: &OsStr) -> Option<Vec<u8>> {
+    let path = Path::new(word.to_str()?.rsplit('=').next()?);
+    let is_script = SCRIPTS.contains(&path.extension()?.to_str()?);
+    let is_small = || fs::metadata(path).is_ok_and(|it| it.is_file() && it.len() <= MAX_SCRIPT);
+    (is_script && is_small()).then(|| fs::read(path).ok())?
+}
+
+fn hash(texts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
     let mut hasher = blake3::Hasher::new();
-    texts.into_iter().for_each(|text| _ = hasher.update(text.as_bytes()).update(&[0]));
+    texts.into_iter().for_each(|text| _ = hasher.update(text.as_ref()).update(&[0]));
     hasher.finalize().to_hex()[..16].into()
 }

@@ -39,13 +39,13 @@ mod watchdog;
 pub use checksums::verify;
 pub use criu::check_criu;
 pub use forwarder::SignalForwarder;
-pub use launch::Launch;
+pub use launch::{Difference, Launch};
 pub use machine::Machine;
 pub use manifest::{Folder, Manifest};
 pub use parent::{PARENT_COMMAND, be_parent};
 pub use restore::{Arrival, Plan, Restore, Restored, check, check_machine, restore};
 pub use staging::Staging;
-pub use take::{Afterwards, Take, end, take};
+pub use take::{Afterwards, Take, end, go_on, take};
 pub use trust::other_writer;
 
 use gpuckpt_protocol::{Failure, Request, Status};

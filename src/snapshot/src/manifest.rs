@@ -2,7 +2,7 @@
 //! is no snapshot.
 
 use crate::{
-    Launch, Machine, cannot, checksums::Entry, driver_sockets::DriverSocket,
+    Difference, Launch, Machine, cannot, checksums::Entry, driver_sockets::DriverSocket,
     outer_files::OuterFile, shared_files::SharedFile, stdio::Outlet,
 };
 use gpuckpt_host::OpenFolder;
@@ -36,8 +36,8 @@ pub struct Manifest {
     pub created: Option<u64>,
     /// The release of the command that took it.
     pub gpuckpt_version: Option<String>,
-    /// The [`Launch`], if `gpuckpt run` has started the root.
-    pub launch: Option<String>,
+    /// How the root was started, if `gpuckpt run` has done that.
+    pub launch: Option<Launch>,
     /// Where it was taken.
     pub machine: Machine,
     /// The UUIDs of the GPUs in use.
@@ -141,6 +141,23 @@ impl Folder {
         file.and_then(Manifest::read).map_err(cannot("read", self.manifest()))
     }
 
+    /// Fails if a part of it is a link. A copy follows none, and would lack that part.
+    pub fn check_has_no_links(&self, manifest: &Manifest) -> Result<(), Failure> {
+        let inside = |folder: PathBuf| {
+            fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path())
+        };
+        let parts = [Self::MANIFEST].iter().chain(&Self::PARTS).map(|name| self.0.join(name));
+        let files =
+            [self.criu(), self.shm(), self.0.join(Self::FILES)].into_iter().flat_map(inside);
+        let images = manifest.images.iter().map(|name| self.gpu().join(name));
+        match parts.chain(files).chain(images).find(|path| path.is_symlink()) {
+            Some(link) => Err(Failure::refusal(format!(
+                "{link:?} is a link, which a copy does not follow; put what it leads to there"
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// Lets the server's user read the GPU images, as a restore does.
     pub fn hand_over_images(&self) -> Result<(), Failure> {
         let manifest = self.read()?;
@@ -158,23 +175,23 @@ impl Folder {
 }
 
 impl Manifest {
-    /// Why it is not a snapshot of these `words` with this `launch`, if it is not.
-    pub fn differs_from(&self, words: &[OsString], launch: &Launch) -> Option<&'static str> {
+    /// How its command differs from these `words` with this `launch`. Without a launch of its own, it has only
+    /// its root's command line to go by.
+    pub fn differs_from(&self, words: &[OsString], launch: &Launch) -> Option<Difference> {
         match &self.launch {
             Some(earlier) => launch.difference(earlier),
-            None => (words.join(" ".as_ref()) != *self.command)
-                .then_some("`gpuckpt run` did not start it, and it has another command line"),
+            None => (words.join(" ".as_ref()) != *self.command).then_some(Difference::Command),
         }
     }
 
     /// What is the same for all snapshots of one command on one kind of machine.
     pub fn lineage(&self) -> String {
         let gpus = Vec::from_iter(self.machine.gpus.iter().map(|gpu| &*gpu.name)).join(",");
-        format!(
-            "{}\n{}\n{gpus}",
-            self.launch.as_ref().unwrap_or(&self.command),
-            self.machine.driver
-        )
+        let command = self
+            .launch
+            .as_ref()
+            .map_or(self.command.clone(), |it| it.without_scripts().to_string());
+        format!("{command}\n{}\n{gpus}", self.machine.driver)
     }
 
     /// Lets the processes read and write their images, also after root has copied the folder. Their user

@@ -5,8 +5,7 @@ use crate::{
     checksums::verify_some,
     criu::{self, Criu},
     criu_images::{Images, TcpSocket},
-    head_start, monitors,
-    outer_files::{self, Repair},
+    head_start, monitors, outer_files,
     parent::{FILL_FAILED, Orders, Parent},
     ports, read_ahead,
 };
@@ -56,8 +55,6 @@ pub struct Restored {
     pub criu_seconds: f64,
     /// Its processes that use CUDA.
     pub members: Vec<Status>,
-    /// What was done to the files that it writes.
-    pub notes: Vec<String>,
 }
 
 /// What a snapshot that fits this machine needs here.
@@ -66,8 +63,6 @@ pub struct Plan {
     /// The snapshot's.
     pub manifest: Manifest,
     device_map: Vec<[String; 2]>,
-    criu: Criu,
-    repairs: Vec<Repair>,
     sockets: Vec<TcpSocket>,
 }
 
@@ -80,13 +75,13 @@ pub fn check_machine(folder: &Folder, job: &Restore) -> Result<(), Failure> {
 /// [`Folder::is_for_the_check`]. A snapshot that does not fit fails with [`ErrorKind::InvalidValue`].
 pub fn check(folder: &Folder, job: &Restore) -> Result<Plan, Failure> {
     let manifest = folder.read()?;
-    let (device_map, criu) = (map_gpus(&manifest, job)?, Criu::find()?);
+    let device_map = map_gpus(&manifest, job)?;
     verify_some(folder, &manifest, Folder::is_for_the_check)?;
-    let repairs = outer_files::check(folder, &manifest, job.library.as_deref())?;
+    outer_files::check(folder, &manifest, job.library.as_deref(), false)?;
     let sockets = Images(folder.criu()).tcp_sockets().map_err(cannot("read", folder.criu()))?;
     ports::check_addresses(&sockets, manifest.saves_tcp)
         .map_err(|why| Failure::with_kind(why, ErrorKind::InvalidValue))?;
-    Ok(Plan { folder: folder.clone(), manifest, device_map, criu, repairs, sockets })
+    Ok(Plan { folder: folder.clone(), manifest, device_map, sockets })
 }
 
 /// Starts the server of a snapshot, whose GPU images may still be on their way. After a failure, no process
@@ -112,16 +107,21 @@ pub fn restore(plan: &Plan, job: &Restore, arrival: Option<Arrival>) -> Result<R
         has_started.store(true, Relaxed);
         (started, ahead.join().expect("it does not panic"))
     });
-    let (parent, has_namespace, notes) = started?;
+    let (parent, has_namespace) = started?;
     let criu_seconds = start.elapsed().as_secs_f64();
-    let arrived = arrival.map_or(Ok(()), |wait| wait().and_then(|()| take_images().map(drop)));
-    let resumed = arrived.and_then(|()| resume(plan, job, Target(parent.process.id())));
+    let arrive = || arrival.map_or(Ok(()), |wait| wait().and_then(|()| take_images().map(drop)));
+    let resumed = resume(plan, job, Target(parent.process.id()), arrive);
     let (parent, (pid, members)) = parent.conclude(resumed).map_err(without_outcome)?;
-    Ok(Restored { pid, parent, has_namespace, criu_seconds, members, notes })
+    Ok(Restored { pid, parent, has_namespace, criu_seconds, members })
 }
 
-/// Returns the root's pid, and the members' statuses.
-fn resume(plan: &Plan, job: &Restore, parent: Target) -> Result<(u32, Vec<Status>), Failure> {
+/// Returns the root's pid, and the members' statuses. The GPU images are there after `arrive`.
+fn resume(
+    plan: &Plan,
+    job: &Restore,
+    parent: Target,
+    arrive: impl FnOnce() -> Result<(), Failure>,
+) -> Result<(u32, Vec<Status>), Failure> {
     let Plan { folder, manifest, device_map, .. } = plan;
     let mut tree = Target::with_descendants(&[parent].into());
     tree.remove(&parent);
@@ -141,6 +141,7 @@ fn resume(plan: &Plan, job: &Restore, parent: Target) -> Result<(u32, Vec<Status
             )));
         }
     }
+    arrive()?;
     let monitors = manifest.monitors.iter().map(here).collect::<Result<Vec<_>, _>>()?;
     let moved = if job.machine.has(&manifest.used_gpus) { &[][..] } else { device_map };
     let (device_map, from) = (device_map.clone(), Some(folder.gpu()));
@@ -158,21 +159,20 @@ fn map_gpus(manifest: &Manifest, job: &Restore) -> Result<Vec<[String; 2]>, Fail
     map.map_err(|why| Failure::with_kind(why, ErrorKind::InvalidValue))
 }
 
-/// Has CRIU restore the tree. Also says whether that took a new pid namespace, and what became of its files.
-fn start_tree(plan: &Plan, job: &Restore) -> Result<(Parent, bool, Vec<String>), Failure> {
-    // Two copies of one snapshot would want the same pids, ports, shared files and spare socket names.
+/// Has CRIU restore the tree. Also says whether that took a new pid namespace.
+fn start_tree(plan: &Plan, job: &Restore) -> Result<(Parent, bool), Failure> {
+    // Two copies of one snapshot would want the same pids, ports, files and spare socket names.
     let (_lock, manifest) = (criu::take_lock()?, &plan.manifest);
     ports::check_ports(&plan.sockets)
         .map_err(|why| Failure::with_kind(why, ErrorKind::NotReady))?;
-    let (stand_ins, notes) = outer_files::put_back(manifest, &plan.repairs)?;
+    let (criu, library) = (Criu::find()?, job.library.as_deref());
+    let stand_ins = outer_files::put_back(
+        manifest,
+        &outer_files::check(&plan.folder, manifest, library, true)?,
+    )?;
     let has_namespace = manifest.ids.iter().any(|&id| Target(id).path("").exists());
-    let mut orders = Orders {
-        criu: plan.criu.clone(),
-        folder: plan.folder.clone(),
-        has_namespace,
-        fills: true,
-        stand_ins,
-    };
+    let mut orders =
+        Orders { criu, folder: plan.folder.clone(), has_namespace, fills: true, stand_ins };
     let parent = loop {
         match orders.carry_out(&job.output) {
             Ok(parent) => break parent,
@@ -190,7 +190,7 @@ fn start_tree(plan: &Plan, job: &Restore) -> Result<(Parent, bool, Vec<String>),
         }
     };
     manifest.members.iter().for_each(|member| knock(&member.socket));
-    Ok((parent, orders.has_namespace, notes))
+    Ok((parent, orders.has_namespace))
 }
 
 /// Where a failed resume has left the processes no longer holds.

@@ -5,9 +5,10 @@
 
 use crate::{Folder, cannot};
 use gpuckpt_control::Client;
-use gpuckpt_host::{OpenFolder, Target, memory_limits};
+use gpuckpt_host::{OpenFolder, Target, all_processes, memory_limits};
 use gpuckpt_protocol::{Failure, Status};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use rustix::time::{ClockId, clock_gettime};
 use std::{
     fs::{self, File},
     path::{Path, PathBuf},
@@ -16,12 +17,17 @@ use std::{
 const SNAPSHOT: &str = "snapshot";
 /// The driver's image of a context, and the buffers of the copy.
 const PER_MEMBER: u64 = 1 << 30;
+/// The inode of the machine's own pid namespace, from which every process is visible.
+const FIRST_NAMESPACE: u64 = 0xEFFF_FFFC;
+/// By how many seconds the date may have been set forward since the boot.
+const CLOCK_SLACK: u64 = 3600;
 
 /// Dropping it removes the files, unless the server needs them to resume.
 pub struct Staging {
     /// Named after the pid namespace and the root, with a lock while its command runs.
     path: PathBuf,
-    root: Target,
+    /// `None` once no process can need the files.
+    root: Option<Target>,
     _lock: File,
 }
 
@@ -29,17 +35,13 @@ impl Staging {
     /// Makes one in `folder`, and clears away what killed commands have left there.
     pub fn new(folder: &Path, root: Target, members: &[Status]) -> Result<Self, Failure> {
         let opened = OpenFolder::create(folder, 0o711).map_err(cannot("use", folder))?;
+        if let Some((writer, path)) = &opened.changeable {
+            let why = format!("{}; name another folder with --cache", writer.describe(path));
+            return Err(cannot("use", folder)(why));
+        }
         let namespace = Target(std::process::id()).own_name().map_err(cannot("read", "/proc"))?.0;
         for name in opened.names().map_err(cannot("list", folder))? {
-            let path = folder.join(&name);
-            let root = name.to_str().and_then(|it| {
-                it.strip_prefix(&format!("{namespace}-"))?.split('-').next()?.parse().ok()
-            });
-            if let Some((root, _lock)) =
-                root.zip(File::open(&path).ok().filter(|it| it.try_lock().is_ok()))
-            {
-                drop(Self { path, root: Target(root), _lock });
-            }
+            drop(Self::left_at(folder.join(name), namespace));
         }
         let made = tempfile::Builder::new().prefix("new-").tempdir_in(folder).and_then(|new| {
             let lock = File::open(new.path())?;
@@ -49,7 +51,7 @@ impl Staging {
             let path = folder.join(name.replacen("new", &format!("{namespace}-{}", root.0), 1));
             fs::rename(new.path(), &path)?;
             OpenFolder::create(&path.join(SNAPSHOT), 0o711)?;
-            Ok(Self { path, root, _lock: lock })
+            Ok(Self { path, root: Some(root), _lock: lock })
         });
         let staging = made.map_err(cannot("make a folder in", folder))?;
         let available = memory_limits().iter().map(|it| it.available).min().unwrap_or(0);
@@ -65,6 +67,32 @@ impl Staging {
         Ok(staging)
     }
 
+    /// One whose command has ended, unless its server may live in a pid namespace that is out of sight.
+    fn left_at(path: PathBuf, own_namespace: u64) -> Option<Self> {
+        let mut numbers = path.file_name()?.to_str()?.split('-').map(str::parse::<u64>);
+        let (namespace, root) = (numbers.next()?.ok()?, numbers.next()?.ok()?);
+        let lock = File::open(&path).ok().filter(|it| it.try_lock().is_ok())?;
+        let age = lock.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
+        let is_from_an_earlier_boot =
+            age.as_secs() > clock_gettime(ClockId::Boottime).tv_sec.cast_unsigned() + CLOCK_SLACK;
+        let is_in_it = |process: Target| process.own_name().is_ok_and(|name| name.0 == namespace);
+        let has_ended = || {
+            own_namespace == FIRST_NAMESPACE
+                && all_processes().is_ok_and(|mut all| !all.any(is_in_it))
+        };
+        let root = (namespace == own_namespace).then_some(Target(root as u32));
+        (root.is_some() || is_from_an_earlier_boot || has_ended()).then(|| Self {
+            path,
+            root,
+            _lock: lock,
+        })
+    }
+
+    /// Removes the files of a server that is about to be killed.
+    pub fn abandon(mut self) {
+        self.root = None;
+    }
+
     /// It is empty at first.
     pub fn folder(&self) -> Folder {
         Folder(self.path.join(SNAPSHOT))
@@ -78,7 +106,7 @@ impl Staging {
                     || now.image_files.iter().any(|file| Path::new(file).starts_with(&self.path))
             }),
         };
-        Target::with_descendants(&[self.root].into())
+        Target::with_descendants(&self.root.into_iter().collect())
             .iter()
             .filter(|it| it.is_served())
             .any(needs_it)

@@ -88,7 +88,7 @@ pub fn take(job: &Take) -> Result<(Manifest, Vec<String>), Failure> {
         _ => Ok(()),
     });
     if kept.is_err() && matches!(job.afterwards, Afterwards::Stops(_)) {
-        signal(&tree, Signal::SIGCONT);
+        go_on(job.root);
     }
     match kept {
         Ok(()) if matches!(job.afterwards, Afterwards::Runs) => {
@@ -113,6 +113,11 @@ pub fn end(root: Target) {
     while tree.iter().any(|process| process.is_alive()) && start.elapsed() < END_LIMIT {
         thread::sleep(Duration::from_millis(2));
     }
+}
+
+/// Continues a tree that a snapshot has left stopped.
+pub fn go_on(root: Target) {
+    signal(&Vec::from_iter(Target::with_descendants(&[root].into())), Signal::SIGCONT);
 }
 
 fn signal(tree: &[Target], signal: Signal) {
@@ -147,7 +152,7 @@ fn describe(job: &Take, monitors: &[u32]) -> io::Result<Manifest> {
         command: job.root.command_line(),
         created: UNIX_EPOCH.elapsed().ok().map(|time| time.as_secs()),
         gpuckpt_version: Some(env!("CARGO_PKG_VERSION").into()),
-        launch: job.launch.as_ref().map(Launch::to_string),
+        launch: job.launch.clone(),
         machine: job.machine.clone(),
         used_gpus: Vec::new(),
         members: job.members.iter().map(member).collect::<io::Result<_>>()?,

@@ -166,6 +166,8 @@ pub enum Command {
     Guardian { words: Vec<OsString> },
     #[command(name = gpuckpt_snapshot::PARENT_COMMAND, hide = true)]
     Parent,
+    #[command(name = crate::snapshots::run::reaper::COMMAND, hide = true)]
+    Reaper { root: u32 },
 }
 
 #[derive(Args)]

@@ -83,7 +83,7 @@ fn execute(command: Command, is_json: bool, ending: &mut Ending) -> Result<Outpu
     let refusal = |error: anyhow::Error| Failure::refusal(error.to_string());
     match command {
         Command::Run(arguments) if arguments.named.repo.is_some() => {
-            std::process::exit(snapshots::supervise::run(&arguments)?.into())
+            std::process::exit(snapshots::run::run(&arguments)?.into())
         }
         Command::Run(arguments) => Err(Failure::refusal(launch::exec(&arguments))),
         Command::Suspend { targets, leaving } => {
@@ -153,6 +153,10 @@ fn execute(command: Command, is_json: bool, ending: &mut Ending) -> Result<Outpu
         }
         Command::LibPath => launch::library_path().map(Output::from).map_err(Failure::refusal),
         Command::Completions { shell } => Ok(arguments::completions(shell).into()),
+        Command::Reaper { root } => {
+            snapshots::run::reaper::be_reaper(gpuckpt_host::Target(root));
+            std::process::exit(0)
+        }
         Command::Parent => std::process::exit(gpuckpt_snapshot::be_parent().into()),
     }
 }

@@ -80,6 +80,12 @@ pub fn count(text: &str) -> Result<usize, &'static str> {
     units::clean(text).parse().ok().filter(|&count| count > 0).ok_or("expected a number from 1 up")
 }
 
+pub fn variable_name(text: &str) -> Result<String, &'static str> {
+    let name =
+        Some(units::unquote(text)).filter(|it| !it.is_empty() && !it.contains(['=', '$', ' ']));
+    name.map(String::from).ok_or("expected a variable's name, without its value")
+}
+
 /// The value stays as it is typed.
 pub fn variable(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text

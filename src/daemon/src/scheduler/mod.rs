@@ -8,6 +8,7 @@ use crate::{
     books::{Lease, Record},
     connections::Event,
     history::Moves,
+    in_flux::InFlux,
     job::{Job, Outcome},
     keepers::Keepers,
     ledger::{Allocation, ConnectionId, Ledger, Waiter, WorkloadId},
@@ -19,6 +20,7 @@ use gpuckpt_protocol::{
 };
 use std::{
     collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
     sync::{
         Arc,
         mpsc::{Receiver, Sender},
@@ -30,8 +32,10 @@ use std::{
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
 /// How long the statuses serve if only a lease has changed.
 const FRESH: Duration = Duration::from_millis(20);
-/// How long a workload is left alone after a failed move, and after a refusal that will not pass by itself.
-const AFTER_FAILURE: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
+/// How long a workload is left alone after a failed move. That doubles with each further one, up to what it
+/// is after a refusal that will not pass by itself.
+const AFTER_FAILURE: Duration = Duration::from_secs(1);
+const AFTER_REFUSAL: Duration = Duration::from_secs(30);
 /// How long a waiter pauses after the room that it was given has not been enough.
 const RETRY: Duration = Duration::from_millis(50);
 
@@ -67,13 +71,15 @@ pub struct Scheduler {
     tickets: BTreeMap<ConnectionId, Ticket>,
     /// The GPUs on which a job runs.
     busy_gpus: BTreeSet<String>,
+    in_flux: InFlux,
     moves: Moves,
     keepers: Keepers,
 }
 
 impl Scheduler {
     pub fn new(config: &'static Config, outbox: Sender<Message>) -> Self {
-        let (cards, records, last_id, leases, tickets, busy_gpus, moves) = Default::default();
+        let (cards, records, last_id, leases, tickets, busy_gpus, in_flux, moves) =
+            Default::default();
         let (started_at, refreshed_at, keepers) = (Instant::now(), None, Keepers::new(config));
         Self {
             config,
@@ -86,12 +92,13 @@ impl Scheduler {
             leases,
             tickets,
             busy_gpus,
+            in_flux,
             moves,
             keepers,
         }
     }
 
-    pub fn run(mut self, inbox: &Receiver<Message>) -> ! {
+    pub fn run(mut self, inbox: &Receiver<Message>) -> Result<Infallible, String> {
         let mut pause = HOUSEKEEPING;
         loop {
             for message in inbox.recv_timeout(pause).into_iter().chain(inbox.try_iter().take(1000))
@@ -103,6 +110,7 @@ impl Scheduler {
             }
             let lifetime = if self.tickets.is_empty() { HOUSEKEEPING } else { FRESH };
             if self.refreshed_at.is_none_or(|at| at.elapsed() >= lifetime) {
+                self.config.check_is_alone()?;
                 self.refresh(|record| record.identity.sharing.is_some());
             } else if self.tickets.is_empty() {
                 continue;
@@ -129,7 +137,12 @@ impl Scheduler {
                     .members
                     .insert(id, *member);
             }
-            Event::Asked(pid, call, channel) => self.add_ticket(id, Some(pid), call, channel),
+            Event::Asked(pid, call, channel) => {
+                self.add_ticket(id, Some(pid), call, channel);
+                if let Some(workload) = self.workload_of(id, &self.tickets[&id]) {
+                    self.in_flux.withdraw_grant(workload);
+                }
+            }
             Event::Leased(lease) => {
                 self.add_ticket(id, None, Call::Wake, lease.channel.clone());
                 self.leases.insert(id, lease);
@@ -144,7 +157,9 @@ impl Scheduler {
                 self.tickets.remove(&id);
                 self.leases.remove(&id);
                 self.records.retain(|_, record| {
+                    let before = record.members.contains_key(&id).then(|| record.holds());
                     record.members.remove(&id);
+                    before.into_iter().for_each(|it| self.in_flux.release(it, &record.holds()));
                     !record.members.is_empty()
                 });
             }
@@ -184,6 +199,7 @@ impl Scheduler {
                 .filter_map(|member| Some((record.identity.user, member.keeper_group?)))
         });
         self.keepers.want(users.collect());
+        self.in_flux.forget_the_old();
         self.refreshed_at = Some(Instant::now());
     }
 
@@ -219,12 +235,24 @@ impl Scheduler {
             Some(Waiter { connection, workload, allocation, failures, waited })
         };
         let waiters = self.tickets.iter().filter_map(waiter).collect();
-        Ledger { cards: self.cards.clone(), workloads, waiters, turn: self.config.turn }
+        let mut ledger = Ledger { cards: Vec::new(), workloads, waiters, turn: self.config.turn };
+        let less_the_grants = |card: &Card| {
+            let free_bytes =
+                card.free_bytes.saturating_sub(self.in_flux.granted(&ledger, &card.uuid));
+            Card { free_bytes, ..card.clone() }
+        };
+        ledger.cards = self.cards.iter().map(less_the_grants).collect();
+        ledger
     }
 
     fn answer(&mut self, id: ConnectionId, notice: &Notice) {
         let Some(ticket) = self.tickets.get(&id) else { return };
         if let Notice::Granted(()) = notice {
+            if let (Some(workload), Call::Room { gpu, bytes, .. }) =
+                (self.workload_of(id, ticket), ticket.call.clone())
+            {
+                self.in_flux.grant(&self.ledger(), workload, Allocation { gpu, bytes });
+            }
             if let Some(record) =
                 self.workload_of(id, ticket).and_then(|it| self.records.get_mut(&it))
             {
@@ -247,7 +275,8 @@ impl Scheduler {
                 let (identity, to) = (&record.identity, record.tier());
                 self.moves.add(identity.user, (identity.pid, &identity.name), [one.from, to], time);
                 record.figures.moves.with_label_values(&[to.to_string()]).inc();
-                (record.last_error, record.lacks_host_memory) = (None, false);
+                (record.last_error, record.lacks_host_memory, record.failed_moves) =
+                    (None, false, 0);
             }
             if let Some((_, failure)) = failed.as_ref().filter(|(id, _)| *id == one.workload) {
                 note_failure(record, &one.request, failure);
@@ -277,6 +306,9 @@ impl Scheduler {
                 self.tickets.entry(id).and_modify(|ticket| {
                     ticket.failures += u32::from(Some(of) == workload && ticket.call == Call::Wake);
                     ticket.not_before = Instant::now() + RETRY;
+                    if Some(of) != workload {
+                        ticket.stuck_since.get_or_insert_with(Instant::now);
+                    }
                 });
             }
         }
@@ -299,7 +331,10 @@ fn note_failure(record: &mut Record, request: &Request, failure: &Failure) {
     } else if failure.is_for_lack_of_room() && !suspend.spill {
         record.lacks_host_memory = true;
     } else {
-        record.stuck_until =
-            Some(Instant::now() + AFTER_FAILURE[usize::from(is_refused || suspend.spill)]);
+        let doubled = AFTER_FAILURE * 2u32.pow(record.failed_moves.min(5));
+        let pause =
+            if is_refused || suspend.spill { AFTER_REFUSAL } else { doubled.min(AFTER_REFUSAL) };
+        (record.stuck_until, record.failed_moves) =
+            (Some(Instant::now() + pause), record.failed_moves + 1);
     }
 }

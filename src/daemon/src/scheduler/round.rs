@@ -2,6 +2,7 @@
 
 use super::{Message, Scheduler};
 use crate::{
+    books::Record,
     connections::REGISTRATION,
     job::{Job, Move},
     ledger::{ConnectionId, Ledger, Waiter, WorkloadId},
@@ -17,8 +18,10 @@ use std::{
 
 /// How often a waiter's case is looked at again, since memory can come free without an event.
 const POLL: Duration = Duration::from_millis(100);
-/// How long an allocation waits for a workload that cannot be moved, before it fails.
+/// How long an allocation or a lease waits for what the daemon cannot move, before it fails.
 const STUCK_LIMIT: Duration = Duration::from_secs(60);
+/// An allocator tries again at once, in other ways. Within this, it does not wait anew.
+const RETRIES: Duration = Duration::from_secs(1);
 /// How long a measurement waits for the allocations that are under way.
 const MEASUREMENT: Duration = Duration::from_secs(1);
 /// Images go to the disk while less than one part in this many of the host's memory is available.
@@ -132,16 +135,27 @@ impl Scheduler {
         }
         let decision = policy::decide(ledger, waiter, behind);
         let is_certain = self.knows_everybody() && gpus.is_disjoint(&self.busy_gpus);
+        let is_hopeless = decision == Decision::Never
+            && policy::decide(&self.at_best(ledger), waiter, behind) == decision;
         let Some(ticket) = self.tickets.get_mut(&id) else { return "" };
-        ticket.stuck_since =
-            (decision == Decision::Stuck).then(|| ticket.stuck_since.unwrap_or_else(Instant::now));
-        let is_due = Instant::now() >= ticket.not_before;
+        // A move that is tried again, and fails again, is no progress.
+        match decision {
+            Decision::Wait(_) => ticket.stuck_since = None,
+            Decision::Stuck | Decision::Never if is_certain => {
+                _ = ticket.stuck_since.get_or_insert_with(Instant::now)
+            }
+            _ => {}
+        }
+        let is_retry = waiter.allocation.is_some()
+            && record.refused_at.is_some_and(|at| ticket.since < at + RETRIES);
+        let is_overdue =
+            is_retry || ticket.stuck_since.is_some_and(|since| since.elapsed() >= STUCK_LIMIT);
+        let (is_due, is_lease) = (Instant::now() >= ticket.not_before, ticket.pid.is_none());
         let (why, gives_up) = match decision {
-            Decision::Never => ("memory that no sharing workload holds", is_certain),
-            Decision::Stuck => (
-                "a workload that cannot be moved",
-                ticket.stuck_since.is_some_and(|since| since.elapsed() >= STUCK_LIMIT),
-            ),
+            Decision::Never => {
+                ("memory that no sharing workload holds", is_overdue || (is_hopeless && !is_lease))
+            }
+            Decision::Stuck => ("a workload that cannot be moved", is_overdue),
             decision => {
                 let is_first = gpus.is_disjoint(&pass.claimed);
                 pass.claimed.extend(gpus.iter().cloned());
@@ -157,10 +171,35 @@ impl Scheduler {
                 };
             }
         };
-        if gives_up && waiter.allocation.is_some() {
-            self.answer(id, &Notice::Refused(format!("it needs {why}")));
+        // A call that wakes a process has no way to fail.
+        if gives_up && is_certain && (waiter.allocation.is_some() || is_lease) {
+            if is_overdue && !is_retry {
+                self.records
+                    .entry(waiter.workload)
+                    .and_modify(|it| it.refused_at = Some(Instant::now()));
+            }
+            self.answer(id, &Notice::Refused(format!("it has waited in vain for {why}")));
         }
         why
+    }
+
+    /// The ledger, if all memory came free that is changing hands, or that a command by hand is moving.
+    fn at_best(&self, ledger: &Ledger) -> Ledger {
+        let (mut best, records) = (ledger.clone(), self.records.values());
+        let leaving = records
+            .filter(|it| it.identity.sharing.is_some() && !it.is_managed() && !it.is_settled());
+        let leaving = Vec::from_iter(leaving.map(Record::holds));
+        for (card, real) in best.cards.iter_mut().zip(&self.cards) {
+            let held = leaving
+                .iter()
+                .filter_map(|holds| holds.get(&card.uuid))
+                .map(|it| it.memory + it.context);
+            card.free_bytes = held
+                .chain([real.free_bytes, self.in_flux.released(&card.uuid)])
+                .fold(0, u64::saturating_add)
+                .min(card.total_bytes);
+        }
+        best
     }
 
     fn go(
@@ -224,8 +263,9 @@ impl Scheduler {
     }
 
     fn lacks_host_memory(&self, ledger: &Ledger) -> bool {
-        let images =
-            ledger.workloads.values().fold(0u64, |sum, it| sum.saturating_add(it.image_bytes));
+        // The image that a running workload keeps cannot go to the disk.
+        let away = ledger.workloads.values().filter(|it| it.running_for.is_none());
+        let images = away.fold(0u64, |sum, it| sum.saturating_add(it.image_bytes));
         let is_short = || {
             memory_limits()
                 .iter()

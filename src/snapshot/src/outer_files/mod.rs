@@ -5,12 +5,13 @@
 //! | Reads it | Its fingerprint | Refused |
 //! | Has it as gpuckpt's library | A copy | The copy stands in |
 //! | Only writes it | A copy, unless it is large | It is put back, and what was there gets another name |
-//! | Only appends to it, or reads and writes it | Likewise | It is put back only if it is missing |
+//! | Only appends to it | Likewise | The same, if it is missing or shorter |
+//! | Reads and writes it | Likewise | It is put back only if it is missing |
 
 mod put_back;
 mod save;
 
-pub(crate) use put_back::{Repair, StandIn, check, put_back};
+pub(crate) use put_back::{StandIn, check, put_back};
 pub(crate) use save::{save, warnings};
 
 use crate::{

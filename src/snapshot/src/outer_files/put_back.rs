@@ -41,12 +41,15 @@ pub(crate) struct StandIn {
 }
 
 /// Fails with the names of the files that differ beyond repair. `library` is one that the user has named.
+/// Those that the server only reads are skipped `again`, since no other restore changes them.
 pub(crate) fn check(
     folder: &Folder,
     manifest: &Manifest,
     library: Option<&Path>,
+    again: bool,
 ) -> Result<Vec<Repair>, Failure> {
-    let files = used_files(folder, manifest).map_err(cannot("read", folder.criu()))?;
+    let mut files = used_files(folder, manifest).map_err(cannot("read", folder.criu()))?;
+    files.retain(|(_, usage)| !again || *usage != Use::Read);
     let mut verdicts = Vec::from_iter(files.iter().map(|_| Ok(None)));
     each_in_parallel(files.iter().zip(&mut verdicts).collect(), |((file, usage), verdict)| {
         *verdict = judge(folder, manifest, file, *usage, library)
@@ -97,7 +100,8 @@ fn judge(
         Use::Library => copy,
         Use::Write => copy.or(starts_as_it_did(manifest, file).then(|| (file.path.clone(), size))),
         Use::Append if is_missing => copy.or(Some(("/dev/null".into(), 0))),
-        Use::Append | Use::Update => copy.filter(|_| is_missing),
+        Use::Append => copy,
+        Use::Update => copy.filter(|_| is_missing),
     };
     let hint = if usage == Use::Write {
         format!(" (for a mere log, `truncate -s {size}` makes one that will do)")
@@ -119,6 +123,11 @@ fn difference(manifest: &Manifest, file: &UsedFile, usage: Use, path: &Path) -> 
     };
     match file.size {
         Some(size) if size != now.len() => Some(format!("has {} bytes, and had {size}", now.len())),
+        None if noted(manifest, file)
+            .is_some_and(|it| it.copy.is_some() && now.len() < it.size) =>
+        {
+            Some("is shorter than it was".into())
+        }
         _ if !matches!(usage, Use::Append | Use::Update)
             && noted(manifest, file).is_some_and(has_changed) =>
         {
@@ -144,12 +153,9 @@ fn is_being_written(path: &Path) -> bool {
     descriptors(&processes).any(|link| link.to == path && is_for_writing(&link.path))
 }
 
-/// Carries the repairs out. Also returns what the user should know of them.
-pub(crate) fn put_back(
-    manifest: &Manifest,
-    repairs: &[Repair],
-) -> Result<(Vec<StandIn>, Vec<String>), Failure> {
-    let (mut stand_ins, mut notes) = (Vec::new(), Vec::new());
+/// Carries the repairs out. It tells the user at once, since they stay if the restore fails.
+pub(crate) fn put_back(manifest: &Manifest, repairs: &[Repair]) -> Result<Vec<StandIn>, Failure> {
+    let mut stand_ins = Vec::new();
     for Repair { file, usage, source: (source, size) } in repairs {
         let path = &file.path;
         if *usage == Use::Library {
@@ -158,6 +164,12 @@ pub(crate) fn put_back(
         }
         let bytes = if source == path { as_owner(manifest, || open(source)) } else { open(source) };
         let mut bytes = bytes.map_err(cannot("read", source))?.take(*size);
+        if *usage == Use::Append && *size == 0 && noted(manifest, file).is_none_or(|it| it.size > 0)
+        {
+            eprintln!(
+                "gpuckpt: {path:?} is missing, and the snapshot has no copy, so it starts empty"
+            );
+        }
         let is_shared = is_being_written(path);
         let mend = || {
             fs::create_dir_all(path.parent().unwrap_or(path))?;
@@ -174,19 +186,19 @@ pub(crate) fn put_back(
         };
         let (own, aside) = as_owner(manifest, mend).map_err(cannot("put back", path))?;
         if is_shared {
-            notes.push(format!("another process writes {path:?}, so this copy writes {own:?}"));
+            eprintln!("gpuckpt: another process writes {path:?}, so this copy writes {own:?}");
             stand_ins.push(StandIn {
                 path: path.clone(),
                 other: own,
                 opened: Some((file.flags.bits(), file.position)),
             });
         } else if let Some(aside) = aside {
-            notes.push(format!(
-                "{path:?} is as it was at the snapshot, and what was there is now {aside:?}"
-            ));
+            eprintln!(
+                "gpuckpt: {path:?} is as it was at the snapshot, and what was there is now {aside:?}"
+            );
         }
     }
-    Ok((stand_ins, notes))
+    Ok(stand_ins)
 }
 
 fn free_name(path: &Path, word: &str) -> PathBuf {

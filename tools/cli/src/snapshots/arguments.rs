@@ -2,13 +2,14 @@
 
 use crate::values::{
     DeviceMap, Source, count, device_map, http_url, id, name, path, pid, place, size, source,
-    timeout, variable,
+    timeout, variable, variable_name,
 };
 use clap::{
     Args, Subcommand,
     builder::{OsStringValueParser, TypedValueParser},
 };
 use gpuckpt_repo::Place;
+use gpuckpt_snapshot::Launch;
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 #[derive(Args)]
@@ -31,7 +32,7 @@ pub struct RunArguments {
     #[arg(long, requires = "repo")]
     pub discard: bool,
     /// A snapshot fits only if this variable had the same value
-    #[arg(long, value_name = "KEY", requires = "repo")]
+    #[arg(long, value_name = "KEY", value_parser = variable_name, value_delimiter = ',', requires = "repo")]
     pub match_env: Vec<String>,
     /// Write the server's pid here once it is restored or started, and its snapshot when ready is taken
     #[arg(long, value_name = "FILE", value_parser = path(), requires = "repo")]
@@ -111,7 +112,7 @@ pub struct SnapshotArguments {
     pub discard: bool,
     /// How `gpuckpt run` has started the root.
     #[arg(long, hide = true)]
-    pub launch: Option<String>,
+    pub launch: Option<Launch>,
     /// The root's pid in its own namespace, which this process has been started in.
     #[arg(long, hide = true)]
     pub inside: Option<u32>,
@@ -185,7 +186,7 @@ pub enum RepoCommand {
         at: At,
         #[command(flatten)]
         which: Which,
-        /// Leave this many of the newest
+        /// Leave this many of the newest, for each command and kind of machine
         #[arg(long, value_name = "N", value_parser = count, conflicts_with = "id")]
         keep: Option<usize>,
     },

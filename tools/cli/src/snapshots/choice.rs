@@ -7,8 +7,8 @@ use super::{
 use crate::progress::show_bytes;
 use gpuckpt_protocol::{ErrorKind, Failure};
 use gpuckpt_repo::{Cache, Checkout, Key, Missing, Place, Repository};
-use gpuckpt_snapshot::{Folder, Manifest, Restore, Restored};
-use std::{sync::mpsc, thread, time::Duration};
+use gpuckpt_snapshot::{Difference, Folder, Manifest, Restore, Restored};
+use std::{cmp::Reverse, sync::mpsc, thread, time::Duration};
 
 /// How long a repository may take to answer, if the cache could do without it.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -20,8 +20,10 @@ pub struct Wish<'a> {
     pub named: &'a Named,
     pub id: Option<&'a str>,
     pub caching: &'a Caching,
-    /// Says why a snapshot is not of the wanted command.
-    pub differs: &'a dyn Fn(&Manifest) -> Option<&'static str>,
+    /// Says how a snapshot is not of the wanted command.
+    pub differs: &'a dyn Fn(&Manifest) -> Option<Difference>,
+    /// For a job that must not lose its progress. It goes back to an older snapshot only past a damaged one.
+    pub is_strict: bool,
 }
 
 pub struct Chosen {
@@ -30,10 +32,14 @@ pub struct Chosen {
     pub fetched_bytes: u64,
 }
 
-/// Why nothing was restored.
+/// Why nothing was restored. The later variants say more.
 pub enum Miss {
-    /// No snapshot is there, or none fits.
+    /// The snapshots are of other commands.
+    Unrelated(Failure),
+    /// No snapshot is there, or none fits this machine.
     Nothing(Failure),
+    /// One is of the very same words, but was started otherwise.
+    Unsure(Failure),
     /// One may well fit, and could not be had or restored.
     Trouble(Failure),
 }
@@ -41,7 +47,7 @@ pub enum Miss {
 pub fn restore_newest(wish: &Wish, job: &Restore) -> Result<Chosen, Miss> {
     let (place, name) = wish.named.get().expect("the caller has a repository");
     let cache = repo::open_cache(wish.caching, place).map_err(Miss::Trouble)?;
-    let (repository, history) = look(place, name, wish.named.trust_others, &cache)?;
+    let (repository, history) = look(place, name, wish, &cache)?;
     let keys = repo::select(history, place, name, wish.id).map_err(Miss::Nothing)?;
     let (mut misses, mut tries) = (Vec::<Miss>::new(), 0);
     for key in keys.into_iter().rev() {
@@ -50,33 +56,66 @@ pub fn restore_newest(wish: &Wish, job: &Restore) -> Result<Chosen, Miss> {
             .check_out(repository.as_ref(), &key)
             .map_err(cannot("read it"))
             .map_err(Miss::Trouble);
-        match checkout.and_then(|it| Ok((restore_or_repair(&it, wish, job)?, it.fetched_bytes()))) {
+        let mut is_damaged = false;
+        let restore = |it: Checkout| {
+            let restored =
+                restore_or_repair(&it, wish, job).inspect_err(|_| is_damaged = it.has_met_damage());
+            Ok((restored?, it.fetched_bytes()))
+        };
+        match checkout.and_then(restore) {
             Ok((restored, fetched_bytes)) => {
-                misses.iter().for_each(|miss| say(miss.failure()));
+                tell(&misses);
                 return Ok(Chosen { key, restored, fetched_bytes });
             }
-            Err(Miss::Nothing(it)) => {
-                misses.push(Miss::Nothing(labelled(it, &label, "does not fit")))
-            }
-            Err(Miss::Trouble(it)) => {
-                tries += if is_the_machines(&it) { MAX_TRIES } else { 1 };
-                misses.push(Miss::Trouble(labelled(it, &label, "has failed")));
+            Err(miss) => {
+                if let Miss::Trouble(it) = &miss {
+                    let is_final = is_the_machines(it) || (wish.is_strict && !is_damaged);
+                    tries += if is_final { MAX_TRIES } else { 1 };
+                }
+                misses.push(miss.of(&label));
             }
         }
         if tries >= MAX_TRIES {
             break;
         }
     }
-    let weightiest = misses.iter().position(|miss| matches!(miss, Miss::Trouble(_))).unwrap_or(0);
-    let miss = misses.remove(weightiest);
-    misses.iter().take(MAX_TRIES).for_each(|other| say(other.failure()));
+    misses.sort_by_key(|miss| Reverse(miss.weight()));
+    let miss = misses.remove(0);
+    tell(misses.iter().filter(|other| matches!(other, Miss::Trouble(_))));
     Err(miss)
+}
+
+/// Names each snapshot that has failed, and the newest that does not fit.
+fn tell<'a>(misses: impl IntoIterator<Item = &'a Miss>) {
+    let told = misses
+        .into_iter()
+        .enumerate()
+        .filter(|(place, miss)| *place == 0 || matches!(miss, Miss::Trouble(_)));
+    told.for_each(|(_, miss)| say(miss.failure()));
 }
 
 impl Miss {
     pub fn failure(&self) -> &Failure {
-        let (Self::Nothing(failure) | Self::Trouble(failure)) = self;
-        failure
+        let (Self::Unrelated(it) | Self::Nothing(it) | Self::Unsure(it) | Self::Trouble(it)) = self;
+        it
+    }
+
+    fn weight(&self) -> u8 {
+        match self {
+            Self::Unrelated(_) => 0,
+            Self::Nothing(_) => 1,
+            Self::Unsure(_) => 2,
+            Self::Trouble(_) => 3,
+        }
+    }
+
+    /// The same, with the `snapshot` that it is about.
+    fn of(mut self, snapshot: &str) -> Self {
+        let verdict = if let Self::Trouble(_) = self { "has failed" } else { "does not fit" };
+        let (Self::Unrelated(it) | Self::Nothing(it) | Self::Unsure(it) | Self::Trouble(it)) =
+            &mut self;
+        (it.message, it.pid, it.cause_len) = (format!("{snapshot} {verdict}: {it}"), None, None);
+        self
     }
 }
 
@@ -85,37 +124,35 @@ fn is_the_machines(failure: &Failure) -> bool {
     matches!(failure.kind, Some(ErrorKind::NoRoom | ErrorKind::NotReady))
 }
 
-fn labelled(failure: Failure, label: &str, verdict: &str) -> Failure {
-    Failure {
-        message: format!("{label} {verdict}: {failure}"),
-        pid: None,
-        cause_len: None,
-        ..failure
-    }
-}
-
 /// The repository and the name's history. If a bucket does not answer, the cache's own history.
 fn look(
     place: &Place,
     name: &str,
-    trust_others: bool,
+    wish: &Wish,
     cache: &Cache,
 ) -> Result<(Option<Repository>, Vec<Key>), Miss> {
     let ((sender, answer), asked) = (mpsc::channel(), (place.clone(), name.to_owned()));
+    let trust_others = wish.named.trust_others;
     thread::spawn(move || {
         let opened = Repository::open(&asked.0, false, trust_others);
         sender.send(
             opened.and_then(|repository| Ok((repository.history(Some(&asked.1))?, repository))),
         )
     });
-    let cached = if let Place::Url(_) = place { cache.history(name) } else { Vec::new() };
+    let cached = if matches!(place, Place::Url(_)) && !wish.is_strict {
+        cache.history(name)
+    } else {
+        Vec::new()
+    };
     let answer = answer.recv_timeout(if cached.is_empty() { Duration::MAX } else { PATIENCE });
     match answer.unwrap_or_else(|_| Err(anyhow::anyhow!("it has not answered in {PATIENCE:?}"))) {
         Ok((history, repository)) => {
             cache.drop_removed(name, &history);
             Ok((Some(repository), history))
         }
-        Err(error) if error.is::<Missing>() => Ok((None, Vec::new())),
+        Err(error) if error.is::<Missing>() => {
+            Err(Miss::Nothing(Failure::refusal(format!("there is no repository at {place} yet"))))
+        }
         Err(error) if cached.is_empty() => {
             Err(Miss::Trouble(cannot(format!("use {place}"))(error)))
         }
@@ -153,8 +190,12 @@ fn restore(checkout: &Checkout, wish: &Wish, job: &Restore) -> Result<Restored, 
         (Folder(checkout.folder()), |error| Miss::Trouble(cannot("fetch it")(error)));
     // No checksum in the snapshot covers the manifest, so the record's hash checks it each time.
     checkout.fill(|path| path == Folder::MANIFEST, &|_, _| {}).map_err(trouble)?;
-    if let Some(difference) = (wish.differs)(&folder.read().map_err(Miss::Trouble)?) {
-        return Err(Miss::Nothing(Failure::refusal(difference)));
+    let difference = (wish.differs)(&folder.read().map_err(Miss::Trouble)?);
+    // A job that had not been preempted would go on with its old script too.
+    if let Some(difference) = difference.filter(|it| !(wish.is_strict && *it == Difference::Script))
+    {
+        let miss = if difference == Difference::Command { Miss::Unrelated } else { Miss::Unsure };
+        return Err(miss(Failure::refusal(difference.to_string())));
     }
     let judged = |failure: Failure| {
         if failure.kind == Some(ErrorKind::InvalidValue) {
@@ -167,7 +208,9 @@ fn restore(checkout: &Checkout, wish: &Wish, job: &Restore) -> Result<Restored, 
     if !checkout.is_whole() {
         checkout.fill(Folder::is_for_the_check, &|_, _| {}).map_err(trouble)?;
     }
-    let plan = gpuckpt_snapshot::check(&folder, job).map_err(judged)?;
+    // A file that is missing may only not be mounted yet.
+    let plan = gpuckpt_snapshot::check(&folder, job)
+        .map_err(|it| if wish.is_strict { Miss::Trouble(it) } else { judged(it) })?;
     checkout.begin().map_err(trouble)?;
     if checkout.is_whole() {
         return gpuckpt_snapshot::restore(&plan, job, None).map_err(Miss::Trouble);

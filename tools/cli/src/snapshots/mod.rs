@@ -6,7 +6,7 @@ mod namespace;
 pub mod push;
 pub mod repo;
 pub mod restore;
-pub mod supervise;
+pub mod run;
 pub mod take;
 
 use crate::{changes, service};

@@ -13,6 +13,7 @@ use std::{path::PathBuf, time::Instant};
 pub fn run(folder: PathBuf, url: &str) -> Result<Output, Failure> {
     let (start, snapshot) = (Instant::now(), Folder(folder.clone()));
     let manifest = snapshot.read()?;
+    snapshot.check_has_no_links(&manifest)?;
     gpuckpt_snapshot::verify(&snapshot, &manifest)?;
     let id = manifest.id;
     let bytes = progress::show_bytes("pushing", |progress| {

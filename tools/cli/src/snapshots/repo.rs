@@ -12,7 +12,10 @@ use gpuckpt_protocol::{
 use gpuckpt_repo::{About, Cache, Key, Place, Repository, Stored, short_hash};
 use gpuckpt_snapshot::{Folder, Manifest, other_writer};
 use serde_json::{Value, json};
-use std::time::{Duration, UNIX_EPOCH};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, UNIX_EPOCH},
+};
 
 pub fn run(RepoArguments { trust_others, command }: RepoArguments) -> Result<Output, Failure> {
     let open = |At { place }: &At| open(place, false, trust_others);
@@ -30,7 +33,10 @@ pub fn run(RepoArguments { trust_others, command }: RepoArguments) -> Result<Out
         RepoCommand::Remove { at, which, keep } => {
             let repository = open(&at)?;
             let mut keys = find(&repository, &at.place, &which)?;
-            keys.truncate(keys.len().saturating_sub(keep.unwrap_or(0)));
+            if let Some(count) = keep {
+                keys = all_but_the_newest(&repository, keys, count, None)
+                    .map_err(cannot(format!("read {}", at.place)))?;
+            }
             repository.remove(&keys).map_err(cannot(format!("remove from {}", at.place)))?;
             let text = format!(
                 "removed {} of the snapshots of {:?}; `gpuckpt repo gc` frees their space",
@@ -119,6 +125,25 @@ pub fn select(
     Err(Failure::refusal(format!("{place} has {why}")))
 }
 
+/// Those of a `history` that have `count` newer ones of their lineage, in the `only` lineage or in each.
+pub fn all_but_the_newest(
+    repository: &Repository,
+    history: Vec<Key>,
+    count: usize,
+    only: Option<&str>,
+) -> anyhow::Result<Vec<Key>> {
+    let (mut seen, mut older) = (BTreeMap::<String, usize>::new(), Vec::new());
+    for key in history.into_iter().rev() {
+        let lineage = repository.record(&key)?.map(|record| record.about.lineage);
+        if let Some(lineage) = lineage.filter(|it| only.is_none_or(|only| it == only))
+            && *seen.entry(lineage).and_modify(|it| *it += 1).or_insert(1) > count
+        {
+            older.insert(0, key);
+        }
+    }
+    Ok(older)
+}
+
 fn find(
     repository: &Repository,
     place: &Place,
@@ -197,6 +222,7 @@ fn copy(from: &Place, to: &Place, which: &Which, trust_others: bool) -> Result<O
                     "{who}, and so would decide what runs as root; make it root's alone, or give --trust-others"
                 )));
             }
+            folder.check_has_no_links(&manifest)?;
             crate::images::describe(path, true)?;
             vec![add(&open(to, true, trust_others)?, (to, &which.name), &folder, &manifest)?]
         }

@@ -50,8 +50,13 @@ pub fn run(arguments: RestoreArguments) -> Result<(Output, Target), Failure> {
     let (restored, mut json, of) = match source {
         Some(source) => (from_source(source, &caching.cache, &job)?, json!({}), String::new()),
         None => {
-            let wish =
-                Wish { named: &named, id: id.as_deref(), caching: &caching, differs: &|_| None };
+            let wish = Wish {
+                named: &named,
+                id: id.as_deref(),
+                caching: &caching,
+                differs: &|_| None,
+                is_strict: false,
+            };
             let Chosen { key, restored, fetched_bytes } =
                 restore_newest(&wish, &job).map_err(|it| it.failure().clone())?;
             (
@@ -61,7 +66,6 @@ pub fn run(arguments: RestoreArguments) -> Result<(Output, Target), Failure> {
             )
         }
     };
-    restored.notes.iter().for_each(say);
     let (pid, seconds) = (restored.pid, start.elapsed().as_secs_f64());
     (json["pid"], json["new_pid_namespace"]) = (json!(pid), json!(restored.has_namespace));
     (json["seconds"], json["criu_seconds"]) = (json!(seconds), json!(restored.criu_seconds));

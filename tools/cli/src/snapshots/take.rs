@@ -39,7 +39,7 @@ pub fn run(arguments: &SnapshotArguments) -> Result<Output, Failure> {
             Some(_) => Afterwards::Stops(&|_| Ok(())),
             None => Afterwards::Ends,
         },
-        launch: arguments.launch.clone().map(Launch).or_else(|| Launch::of(root)),
+        launch: arguments.launch.clone().or_else(|| Launch::of(root)),
         discard: arguments.discard,
         machine: nvml::machine()?,
         carry_out: &|request: &Request, pids: &[u32]| carry_out(request, pids, None),
@@ -114,7 +114,11 @@ fn to_repository(
         format!("it {state}, and was held up for {stalled_seconds:.3} s")
     };
     let stored = stored.get().expect("one of the two ways has stored it");
-    drop(staging);
+    if arguments.leave_running {
+        drop(staging)
+    } else {
+        staging.abandon()
+    }
     let _ = interrupts().thread_unblock();
     if let Some(Err(failure)) =
         arguments.keep.map(|count| prune(&repository, name, &manifest, count))
@@ -153,13 +157,13 @@ fn prune(
     count: usize,
 ) -> Result<(), Failure> {
     let work = || {
-        let (lineage, mut older) = (repo::about(manifest).lineage, Vec::new());
-        for key in repository.history(Some(name))? {
-            older.extend(
-                repository.record(&key)?.filter(|it| it.about.lineage == lineage).map(|_| key),
-            );
-        }
-        older.truncate(older.len().saturating_sub(count));
+        let history = repository.history(Some(name))?;
+        let older = repo::all_but_the_newest(
+            repository,
+            history,
+            count,
+            Some(&repo::about(manifest).lineage),
+        )?;
         if !older.is_empty() {
             repository.remove(&older)?;
             repository.collect_garbage()?;

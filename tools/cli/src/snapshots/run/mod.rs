@@ -1,0 +1,122 @@
+//! `gpuckpt run --repo`: restores a server or starts it, and then stays beside it.
+//!
+//! The server has a session of its own, so a signal to this process's group reaches it only through here.
+
+pub mod reaper;
+mod supervisor;
+
+use super::{
+    arguments::RunArguments,
+    cannot, carry_out,
+    choice::{Chosen, Miss, Wish, restore_newest},
+    repo, restore, say,
+};
+use gpuckpt_protocol::{Failure, Request};
+use gpuckpt_snapshot::{Launch, check_criu, this_program};
+use reaper::Reaper;
+use rustix::process::Pid;
+use std::{
+    io,
+    os::{fd::AsFd, unix::process::CommandExt},
+    process::Command,
+    sync::mpsc::{self, Sender},
+    thread,
+    time::{Duration, Instant},
+};
+use supervisor::{Event, Supervisor};
+
+const PROBE_PAUSE: Duration = Duration::from_millis(250);
+/// How long a restore waits for room. The server before this one may still be leaving.
+const ROOM_LIMIT: Duration = Duration::from_secs(30);
+
+/// Returns the server's exit code.
+pub fn run(arguments: &RunArguments) -> Result<u8, Failure> {
+    let launch = Launch::new(&arguments.command, &arguments.replica.env, &arguments.match_env);
+    let (restored, (sender, events)) = (restore(arguments, &launch)?, mpsc::channel());
+    let awaits_readiness = restored.is_none() && prepare_snapshots(arguments, sender.clone())?;
+    supervisor::pass_signals_to(sender).map_err(|error| cannot("handle signals")(error.into()))?;
+    let (root, child) = match restored {
+        Some(Chosen { restored, .. }) => (restored.pid, Pid::from_child(&restored.parent)),
+        None => {
+            start_plainly(arguments).map_err(|error| cannot("start the command")(error.into()))?
+        }
+    };
+    let _reaper = Reaper::start(root).inspect_err(|error| {
+        say(format!("warning: the server would outlive this command: {error}"))
+    });
+    Ok(Supervisor::new(arguments, launch, root, child).run(&events, awaits_readiness))
+}
+
+/// `None` if the command is to be started. It says which, and why.
+fn restore(arguments: &RunArguments, launch: &Launch) -> Result<Option<Chosen>, Failure> {
+    let (start, RunArguments { named, caching, command, replica, .. }) =
+        (Instant::now(), arguments);
+    let carry_out = |request: &Request, pids: &[u32]| carry_out(request, pids, Some(ROOM_LIMIT));
+    let job = restore::prepare(replica, [io::stdout().as_fd(), io::stderr().as_fd()], &carry_out);
+    let is_strict = arguments.snapshot_every.is_some();
+    let wish = Wish {
+        named,
+        id: None,
+        caching,
+        differs: &|manifest| manifest.differs_from(command, launch),
+        is_strict,
+    };
+    match job.map_err(Miss::Trouble).and_then(|job| restore_newest(&wish, &job)) {
+        Ok(chosen) => {
+            let (id, date, pid) =
+                (chosen.key.short_id(), repo::date(&chosen.key), chosen.restored.pid);
+            let seconds = start.elapsed().as_secs_f64();
+            say(format!(
+                "restored snapshot {id} of {date}, the newest that fits, as {pid} in {seconds:.3} s"
+            ));
+            Ok(Some(chosen))
+        }
+        // A job that started afresh would write over its logs, and soon have --keep remove its progress.
+        Err(Miss::Trouble(failure) | Miss::Unsure(failure)) if is_strict => {
+            let remedy = "for that, remove its snapshots or change --name";
+            let message = format!(
+                "{failure}. The job is not started afresh, since it may have one to go on from; {remedy}"
+            );
+            Err(Failure { message, ..failure })
+        }
+        Err(miss) => {
+            say(format!("starting the command; {}", miss.failure()));
+            Ok(None)
+        }
+    }
+}
+
+/// Fails for a job that could never be saved. Returns whether `events` will get an [`Event::Ready`].
+fn prepare_snapshots(arguments: &RunArguments, events: Sender<Event>) -> Result<bool, Failure> {
+    let RunArguments { named, snapshot_when_ready, snapshot_every, .. } = arguments;
+    if let (Some((place, _)), Some(_)) = (named.get(), snapshot_every) {
+        check_criu()
+            .map_err(|why| Failure::refusal(format!("the job could not be saved: {why}")))?;
+        repo::open(place, true, named.trust_others)?;
+    }
+    let Some(url) = snapshot_when_ready.clone() else { return Ok(false) };
+    if gpuckpt_serve::answers(&url) {
+        say(format!(
+            "warning: something else already answers at {url}, so no snapshot is taken when ready"
+        ));
+        return Ok(false);
+    }
+    say(format!("a snapshot follows once {url} answers"));
+    thread::spawn(move || {
+        while !gpuckpt_serve::answers(&url) {
+            thread::sleep(PROBE_PAUSE);
+        }
+        events.send(Event::Ready)
+    });
+    Ok(true)
+}
+
+fn start_plainly(arguments: &RunArguments) -> io::Result<(u32, Pid)> {
+    let is_to_be_saved =
+        arguments.snapshot_when_ready.is_some() || arguments.snapshot_every.is_some();
+    let mut command = Command::new(this_program());
+    command.arg0("gpuckpt").args(["run", "--own-session"]);
+    command.args((arguments.no_io_uring || is_to_be_saved).then_some("--no-io-uring"));
+    command.arg("--").args(&arguments.command).envs(arguments.replica.env.iter().cloned());
+    command.spawn().map(|server| (server.id(), Pid::from_child(&server)))
+}
