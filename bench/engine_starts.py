@@ -64,7 +64,7 @@ class Snapshot:
     def __init__(self, server: Server, folder: Path, command: Callable[..., Any]) -> None:
         self.probe, self.folder, self.command = Probe(server), folder, command
         tree = product.descendants(server.pid)
-        self.seconds = command("snapshot", server.pid, "--to", folder, "--discard")["seconds"]
+        self.seconds = command("snapshot", server.pid, "--to", folder)["seconds"]
         server.await_end(tree)
         server.pid = 0
 

@@ -153,7 +153,7 @@ def test_kills_at_random_lose_no_other_process_and_no_byte(start_daemon, cards, 
         assert all(product.is_alive(pid) for its in pids.values() for pid in its - killed)
         assert not any(it["cuda_state"] == 3 for it in gpuckpt("list") if is_ours(it, router))
         threads = len(list(Path(f"/proc/{daemons_pid()}/task").iterdir()))
-    print(f"{counts}; the daemon: {sizes[0]} to {sizes[-1]} bytes")
+    print(f"{counts}; the daemon's KiB: {[it >> 10 for it in sizes[:: 1 + len(sizes) // 12]]}")
     assert all(counts[it] for it in (200, "daemons", "routers", "servers"))
     assert threads <= 2 * COUNT + 10
     assert sizes[-1] <= max(sizes[: 1 + len(sizes) // 2]) + 4 * MiB

@@ -7,11 +7,10 @@
 //! ```
 
 use crate::{
-    Checkout, Key, Place, Record, Repository,
-    checkout::{RECORD, SNAPSHOT},
-    record::short_hash,
+    record::{Key, Record, short_hash},
+    store::Place,
 };
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use gpuckpt_host::OpenFolder;
 use gpuckpt_protocol::units::Bytes;
 use std::{
@@ -20,6 +19,9 @@ use std::{
     path::{Path, PathBuf},
     time::SystemTime,
 };
+
+pub(crate) const RECORD: &str = "record.json";
+pub(crate) const SNAPSHOT: &str = "snapshot";
 
 /// The cache, as it serves one repository.
 pub struct Cache {
@@ -72,30 +74,19 @@ impl Cache {
         removed.for_each(|(path, _)| _ = evict(&path));
     }
 
-    /// Begins to use a snapshot. Without a `repository`, the cache must have it whole.
-    pub fn check_out<'a>(
-        &'a self,
-        repository: Option<&'a Repository>,
-        key: &Key,
-    ) -> Result<Checkout<'a>> {
+    /// Makes a checkout's folder, and returns it with the lock that keeps it.
+    pub(crate) fn hold(&self, key: &Key) -> Result<(PathBuf, File)> {
         let path =
             self.checkouts.join(format!("{}{}", self.prefix, key.file_name())).with_extension("");
-        let in_use = loop {
+        loop {
             let folder = OpenFolder::create(&path, 0o711).and_then(|it| it.as_file())?;
             folder.lock_shared()?;
             // It may have been evicted while this waited.
             if folder.metadata()?.nlink() > 0 {
-                break folder;
+                let _ = File::open(path.join(RECORD)).map(|it| it.set_modified(SystemTime::now()));
+                return Ok((path, folder));
             }
-        };
-        let kept = read_record(&path, key);
-        let _ = File::open(path.join(RECORD)).map(|it| it.set_modified(SystemTime::now()));
-        let is_whole = kept.is_some();
-        let record = match kept {
-            Some(kept) => kept,
-            None => repository.context("the cache does not have it whole")?.stored_record(key)?,
-        };
-        Checkout::new(self, repository, (path, in_use), record, is_whole)
+        }
     }
 
     /// Evicts the least recently used, until the checkout at `own` can grow to `bytes`.
@@ -129,7 +120,8 @@ impl Cache {
     }
 }
 
-fn read_record(checkout: &Path, key: &Key) -> Option<(Vec<u8>, Record)> {
+/// The record of a checkout that is whole.
+pub(crate) fn read_record(checkout: &Path, key: &Key) -> Option<(Vec<u8>, Record)> {
     let bytes = fs::read(checkout.join(RECORD)).ok()?;
     Record::decode(key, &bytes).ok().map(|record| (bytes, record))
 }

@@ -1,7 +1,8 @@
 //! Puts one snapshot's folder together, from what the cache has and from the repository.
 
 use crate::{
-    Cache, Progress, Record, Repository,
+    Key, Progress, Record, Repository,
+    cache::{Cache, RECORD, SNAPSHOT, read_record},
     claims::Claim,
     record::{Chunk, Hash},
     repository::{BadChunk, in_parallel},
@@ -22,8 +23,6 @@ use std::{
     time::Duration,
 };
 
-pub(crate) const RECORD: &str = "record.json";
-pub(crate) const SNAPSHOT: &str = "snapshot";
 /// How long another command may take to fill the same checkout.
 const OTHER_FILL: Duration = Duration::from_secs(3600);
 
@@ -48,13 +47,15 @@ pub struct Checkout<'a> {
 }
 
 impl<'a> Checkout<'a> {
-    pub(crate) fn new(
-        cache: &'a Cache,
-        repository: Option<&'a Repository>,
-        (path, in_use): (PathBuf, File),
-        (encoded, record): (Vec<u8>, Record),
-        is_whole: bool,
-    ) -> Result<Self> {
+    /// Begins to use a snapshot. Without a `repository`, the cache must have it whole.
+    pub fn open(cache: &'a Cache, repository: Option<&'a Repository>, key: &Key) -> Result<Self> {
+        let (path, in_use) = cache.hold(key)?;
+        let kept = read_record(&path, key);
+        let is_whole = kept.is_some();
+        let (encoded, record) = match kept {
+            Some(kept) => kept,
+            None => repository.context("the cache does not have it whole")?.stored_record(key)?,
+        };
         OpenFolder::create(&path.join(SNAPSHOT), 0o711)?;
         let (is_cancelled, has_met_damage, fetched, filling, seeds) = Default::default();
         let (_in_use, is_whole) = (in_use, is_whole.into());

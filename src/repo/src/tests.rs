@@ -187,9 +187,9 @@ fn a_version_1_repository_opens_whole() {
         (Place::Folder(fixtures.join("repository-1")), tempfile::tempdir().unwrap());
     let repository = Repository::open(&place, false, true).unwrap();
     let cache = Cache::open(cache.path(), None, &place).unwrap();
-    let checkout = cache
-        .check_out(Some(&repository), &repository.history(Some("fixture")).unwrap()[0])
-        .unwrap();
+    let checkout =
+        Checkout::open(&cache, Some(&repository), &repository.history(Some("fixture")).unwrap()[0])
+            .unwrap();
     checkout.fill(|_| true, QUIET).unwrap();
     for (ours, theirs) in
         [("snapshot.json", "version-1.json"), ("gpu/image.gpuckpt", "version-1.gpuckpt")]

@@ -52,8 +52,7 @@ pub fn restore_newest(wish: &Wish, job: &Restore) -> Result<Chosen, Miss> {
     let (mut misses, mut tries) = (Vec::<Miss>::new(), 0);
     for key in keys.into_iter().rev() {
         let label = format!("snapshot {} of {}", key.short_id(), repo::date(&key));
-        let checkout = cache
-            .check_out(repository.as_ref(), &key)
+        let checkout = Checkout::open(&cache, repository.as_ref(), &key)
             .map_err(cannot("read it"))
             .map_err(Miss::Trouble);
         let mut is_damaged = false;

@@ -9,7 +9,7 @@ use gpuckpt_protocol::{
     Failure,
     units::{Bytes, plain},
 };
-use gpuckpt_repo::{About, Cache, Key, Place, Repository, Stored, short_hash};
+use gpuckpt_repo::{About, Cache, Checkout, Key, Place, Repository, Stored, short_hash};
 use gpuckpt_snapshot::{Folder, Manifest, other_writer};
 use serde_json::{Value, json};
 use std::{
@@ -259,7 +259,7 @@ fn fetch(
     let (keys, cache) = (find(repository, place, which)?, open_cache(caching, place)?);
     let key = &keys[keys.len() - 1];
     let work = || {
-        let checkout = cache.check_out(Some(repository), key)?;
+        let checkout = Checkout::open(&cache, Some(repository), key)?;
         checkout.begin()?;
         show_bytes("fetching", |progress| checkout.fill(|_| true, progress))?;
         checkout.finish().map(|()| (checkout.folder(), checkout.fetched_bytes()))
