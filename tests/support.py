@@ -33,6 +33,14 @@ def eventually(condition, seconds=30):
     return value
 
 
+def flip_a_bit(path):
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        (byte,) = file.read(1)
+        file.seek(-1, os.SEEK_CUR)
+        file.write(bytes([byte ^ 1]))
+
+
 def socket_name(pid):
     return f"\0gpuckpt/{os.stat(f'/proc/{pid}/ns/pid').st_ino}/{pid}"
 

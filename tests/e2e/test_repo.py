@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.servers import CRIU, await_end
-from tests.support import NOBODY, complaint, eventually
+from tests.support import NOBODY, complaint, eventually, flip_a_bit
 from tools.devkit import product
 from tools.devkit.cuda import MiB
 from tools.devkit.product import descendants, gpuckpt
@@ -202,12 +202,6 @@ def test_the_cache_stays_under_its_limit_and_is_repaired(servers, save, restore,
             file.write(b"damage")
         copy = restore(repo)
         assert (copy.report["id"], copy.ask()) == (saved[2]["id"], answer)
-
-
-def flip_a_bit(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
 
 
 @pytest.mark.parametrize(

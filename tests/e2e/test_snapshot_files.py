@@ -8,7 +8,7 @@ import pytest
 
 from tests.servers import CRIU
 from tests.sharing import Pair
-from tests.support import NOBODY, UNKNOWN, complaint, exchange, sim, socket_name
+from tests.support import NOBODY, UNKNOWN, complaint, exchange, flip_a_bit, sim, socket_name
 from tools.devkit import product
 from tools.devkit.product import gpuckpt
 
@@ -53,14 +53,6 @@ def test_a_resume_that_is_undone_does_not_write_over_the_snapshots_images(start,
     assert before.items() < identities(folder).items(), "a new image has a new name"
     gpuckpt("resume", *pair.pids)
     pair.check()
-
-
-def flip_a_bit(path):
-    with path.open("r+b") as file:
-        file.seek(path.stat().st_size // 2)
-        (byte,) = file.read(1)
-        file.seek(-1, os.SEEK_CUR)
-        file.write(bytes([byte ^ 1]))
 
 
 def test_damage_to_any_file_is_found_by_verify_and_before_a_restore(servers, server, folder):

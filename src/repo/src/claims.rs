@@ -11,12 +11,9 @@ use crate::{
     store::Store,
 };
 use anyhow::{Context, Result, ensure};
-use gpuckpt_host::Target;
+use gpuckpt_host::{Target, random_id};
 use parking_lot::Mutex;
-use rustix::{
-    rand::{GetRandomFlags, getrandom},
-    time::{ClockId, clock_gettime},
-};
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use std::{
     collections::BTreeSet,
@@ -83,9 +80,7 @@ fn uptime() -> Duration {
 
 impl Claim {
     pub fn new(store: &Arc<dyn Store>, purpose: Purpose, chunks: BTreeSet<Hash>) -> Result<Self> {
-        let mut id = [0; 16];
-        getrandom(&mut id, GetRandomFlags::empty())?;
-        let key = format!("{CLAIMS}/{:032x}.json", u128::from_le_bytes(id));
+        let key = format!("{CLAIMS}/{}.json", random_id()?);
         let text = Text { purpose, machine: this_machine(), pid: std::process::id(), chunks };
         let (bytes, renewed_at) = (serde_json::to_vec(&text)?, Arc::new(Mutex::new(uptime())));
         store.put(&key, &bytes)?;

@@ -9,13 +9,12 @@ use crate::{
     monitors, obstacles, outer_files, ports, seal, shared_files, stdio,
 };
 use gpuckpt_control::{Client, socket_name};
-use gpuckpt_host::{OpenFolder, Target};
+use gpuckpt_host::{OpenFolder, Target, random_id};
 use gpuckpt_protocol::{Failure, Request, State, Status, Suspend};
 use nix::{
     sys::signal::{SigSet, Signal, kill},
     unistd::Pid,
 };
-use rustix::rand::{GetRandomFlags, getrandom};
 use std::{
     fs, io,
     os::unix::fs::MetadataExt,
@@ -143,11 +142,9 @@ fn describe(job: &Take, monitors: &[u32]) -> io::Result<Manifest> {
         Ok(Member { pid: own_pid(&status.pid)?, socket: socket_name(Target(status.pid))? })
     };
     let owner = fs::metadata(Target(job.members[0].pid).path(""))?;
-    let mut id = [0; 16];
-    getrandom(&mut id, GetRandomFlags::empty())?;
     Ok(Manifest {
         version: VERSION,
-        id: format!("{:032x}", u128::from_le_bytes(id)),
+        id: random_id()?,
         pid: own_pid(&job.root.0)?,
         command: job.root.command_line(),
         created: UNIX_EPOCH.elapsed().ok().map(|time| time.as_secs()),

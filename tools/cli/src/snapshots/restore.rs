@@ -7,10 +7,9 @@ use super::{
     say, spare_the_runtime_folder,
 };
 use crate::{Output, nvml, progress, service, values::Source};
-use gpuckpt_host::{OpenFolder, Target, locks, open_output};
+use gpuckpt_host::{OpenFolder, Target, locks, open_output, random_id};
 use gpuckpt_protocol::{Failure, Replica, Request};
 use gpuckpt_snapshot::{CarryOut, Folder, Restore, Restored, other_writer};
-use rustix::rand::{GetRandomFlags, getrandom};
 use serde_json::json;
 use std::{
     fs::File,
@@ -81,10 +80,8 @@ pub fn prepare<'a>(
     output: [BorrowedFd; 2],
     carry_out: CarryOut<'a>,
 ) -> Result<Restore<'a>, Failure> {
-    let mut seed = [0; 16];
-    getrandom(&mut seed, GetRandomFlags::empty())
-        .map_err(|error| cannot("draw a seed")(error.into()))?;
-    let reseed = reseed.then(|| format!("{:032x}", u128::from_le_bytes(seed)));
+    let reseed =
+        reseed.then(random_id).transpose().map_err(|it| cannot("draw a seed")(it.into()))?;
     let replica = Replica { env: env.iter().cloned().collect(), reseed };
     if json!(replica.env).to_string().len() > MAX_VARIABLES {
         return Err(Failure::refusal(format!(
