@@ -5,11 +5,13 @@
 //! Such a caller has to show a key. It stands in the name of one of the process's descriptors, which the
 //! kernel lets only those read who may debug the process.
 
-use gpuckpt_host::proc_files::{find_number, format_into, open_file, read_into};
+use gpuckpt_host::{
+    proc_files::{find_number, format_into, open_file, read_into},
+    random_id,
+};
 use rustix::{
     fs::{MemfdFlags, memfd_create, readlinkat_raw},
     process::geteuid,
-    rand::{GetRandomFlags, getrandom},
 };
 use std::{fs, io, os::fd::OwnedFd};
 
@@ -36,9 +38,7 @@ impl Access {
     /// A process that has threads can no longer change its user namespace.
     pub fn new() -> io::Result<Self> {
         let Some(overflow) = overflow_user() else { return Ok(Self { unmapped: None }) };
-        let mut random = [0; 16];
-        getrandom(&mut random, GetRandomFlags::empty())?;
-        let key = format!("{:032x}", u128::from_le_bytes(random));
+        let key = random_id()?;
         let shown = memfd_create(format!("{KEY_NAME}{key}"), MemfdFlags::CLOEXEC)?;
         Ok(Self { unmapped: Some((overflow, key, shown)) })
     }

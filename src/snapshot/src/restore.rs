@@ -60,8 +60,7 @@ pub struct Restored {
 /// What a snapshot that fits this machine needs here.
 pub struct Plan {
     folder: Folder,
-    /// The snapshot's.
-    pub manifest: Manifest,
+    manifest: Manifest,
     device_map: Vec<[String; 2]>,
     sockets: Vec<TcpSocket>,
 }
