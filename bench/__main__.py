@@ -30,6 +30,7 @@ from bench import (
     swap,
     switching,
     tables,
+    throughput,
 )
 from bench.workloads import ROWS
 from tools.devkit.cuda import Cuda, CudaError
@@ -38,6 +39,7 @@ SECTIONS: dict[str, Mapping[str, Callable[[Path, cycles.Json], None]]] = {
     "engines": engines.ROWS,
     "switching": switching.ROWS,
     "starts": engine_starts.ROWS,
+    "throughput": throughput.ROWS,
 }
 # The simulated driver is enough for these.
 ON_ANY_DRIVER = {"router", "host_memory", "slow_link"}
@@ -83,7 +85,7 @@ def main() -> None:
     if unknown := set(arguments.rows) - set(known):
         parser.error(f"no row {', '.join(sorted(unknown))}; there are {', '.join(known)}")
     missing = set(engines.ROWS) - set(engines.installed())
-    missing |= set(switching.ROWS) if "vllm" in missing else set()
+    missing |= {*switching.ROWS, *throughput.ROWS} if "vllm" in missing else set()
     missing |= {row for row in engine_starts.ROWS if row.partition("_")[0] in missing}
     if absent := missing & set(arguments.rows):
         parser.error(f"{', '.join(sorted(absent))} is not installed")

@@ -8,9 +8,8 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import mean, median, stdev
+from statistics import median
 from typing import Any
 
 from bench.cycles import Json, by_driver, sample_of, timed, typical
@@ -18,7 +17,7 @@ from tools.devkit import engine_checks as checks
 from tools.devkit import product
 from tools.devkit.cuda import Cuda
 from tools.devkit.engine_checks import Probe
-from tools.devkit.engines import LLAMA, SGLANG, VLLM, Server, prompt
+from tools.devkit.engines import LLAMA, SGLANG, VLLM, Server
 from tools.devkit.services import Keeper
 
 SHAPE = os.environ.get("ENGINE_SHAPE", "8b")
@@ -26,7 +25,6 @@ DISCARD, KEEP_CONTEXT = ("--discard",), ("--discard", "--keep-context")
 IDLE: dict[str, Any] = {"GPUCKPT_IDLE": "8s", "GPUCKPT_DISCARD": 1}
 SLEEP, WAKE = "/sleep?level=1", "/wake_up"
 SIDES = ("out", "suspend"), ("in", "resume")
-LOAD_ROUNDS, LOAD_REQUESTS, LOAD_TOKENS = 5, 64, 200
 
 
 def await_pins() -> None:
@@ -149,36 +147,8 @@ def own_cycles(probe: Probe[Server], release: str, take_back: str) -> Json:
     }
 
 
-def tokens_per_second(server: Server, seed: int) -> float:
-    prompts = [prompt(("load", seed, number), LOAD_TOKENS) for number in range(LOAD_REQUESTS)]
-    with ThreadPoolExecutor(LOAD_REQUESTS) as pool:
-        seconds, _ = timed(
-            lambda: [*pool.map(lambda it: server.generate(it, LOAD_TOKENS), prompts)]
-        )
-    return LOAD_REQUESTS * LOAD_TOKENS / seconds
-
-
-def throughput(ours: Server, plain: Server) -> Json:
-    """The two take turns on the GPU. Both are off it before and after. The first round warms up."""
-    preloaded, without = [], []
-    for seed in range(LOAD_ROUNDS + 1):
-        ours.gpuckpt("resume")
-        preloaded.append(tokens_per_second(ours, seed))
-        ours.gpuckpt("suspend", *DISCARD)
-        plain.post(WAKE, {})
-        without.append(tokens_per_second(plain, seed))
-        plain.post(SLEEP, {})
-    changes = [100 * (a / b - 1) for a, b in zip(preloaded[1:], without[1:], strict=True)]
-    return {
-        "preloaded": preloaded[1:],
-        "plain": without[1:],
-        "change_percent": mean(changes),
-        "standard_error_percent": stdev(changes) / LOAD_ROUNDS**0.5,
-    }
-
-
-def beside_plain_vllm(ours: Server, folder: Path, result: Json) -> None:
-    """The stock driver and sleep mode, on a server without the library. Ours is suspended."""
+def plain_vllm(folder: Path, result: Json) -> None:
+    """The stock driver and sleep mode, on a server without the library."""
     flags = ["--enable-sleep-mode"]
     with Server(VLLM, SHAPE, folder, flags, preload=False, VLLM_SERVER_DEV_MODE=1) as plain:
         peer = Probe(plain)
@@ -186,7 +156,6 @@ def beside_plain_vllm(ours: Server, folder: Path, result: Json) -> None:
         # This comes before a sleep has pinned host memory, which would slow the driver's restore.
         result["stock"] = stock_cycle(peer)
         first_sleep, _ = timed(plain.post, SLEEP, {})
-        result["throughput"] = throughput(ours, plain)
         plain.post(WAKE, {})
         result["own"] = {**own_cycles(peer, SLEEP, WAKE), "first_suspend": {"seconds": first_sleep}}
 
@@ -209,8 +178,8 @@ def vllm(folder: Path, result: Json) -> None:
             idle_and_snapshot(other, folder, result)
         finally:
             # The stock driver needs the host memory.
-            second.kill()
-            beside_plain_vllm(first, folder, result)
+            servers.close()
+            plain_vllm(folder, result)
 
 
 def sglang(folder: Path, result: Json) -> None:
