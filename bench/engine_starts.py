@@ -118,7 +118,7 @@ def starts(engine: Engine, folder: Path, result: Json) -> None:
             product.gpuckpt("keeper", "stage", ours.folder)
             result["staged"] = ours.restore()
     shutil.rmtree(ours.folder)
-    with Server(engine, SHAPE, folder, GPUCKPT_LIB=last_release.SHIM, **caches) as server:
+    with Server(engine, SHAPE, folder, GPUCKPT_LIB=last_release.library(), **caches) as server:
         result["start_seconds"] = server.start_seconds
         result["last_release"] = Snapshot(server, folder / "old", last_release.gpuckpt).restore()
     shutil.rmtree(folder / "old")

@@ -10,10 +10,14 @@ from tools.devkit import product
 
 # It must be an optimised build, with `gpuckpt` and `libgpuckpt.so` side by side.
 FOLDER = Path(os.environ.get("LAST_RELEASE", product.ROOT / "target/released/release"))
-SHIM = FOLDER / "libgpuckpt.so"
+
+
+def library() -> Path:
+    if not (path := FOLDER / "libgpuckpt.so").exists():
+        raise RuntimeError(f"{path} is missing; run `make last-release`, or set LAST_RELEASE")
+    return path
 
 
 def gpuckpt(*words: object) -> Any:
-    if not SHIM.exists():
-        raise RuntimeError(f"{SHIM} is missing; run `make last-release`, or set LAST_RELEASE")
-    return json.loads(subprocess.check_output([FOLDER / "gpuckpt", *map(str, words), "--json"]))
+    command = library().with_name("gpuckpt")
+    return json.loads(subprocess.check_output([command, *map(str, words), "--json"]))

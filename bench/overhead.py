@@ -10,9 +10,10 @@ from itertools import product
 from pathlib import Path
 from statistics import mean, median, stdev
 
+from bench import last_release
 from bench.cycles import Json, load, on_workload, timed
 from tools.devkit.cuda import Cuda
-from tools.devkit.product import environment, gpuckpt
+from tools.devkit.product import SHIM, environment, gpuckpt
 from tools.devkit.remote import Remote
 
 BATCHES, TOKENS_A_TURN = 6, 2
@@ -30,11 +31,13 @@ def compiled(name: str) -> Iterator[Path]:
 
 
 def allocations() -> Json:
-    """Nanoseconds for an allocation and its free, by size. Plain and preloaded take turns."""
+    """Nanoseconds for an allocation and its free, by size. The libraries take turns."""
     result: Json = {}
+    libraries = {"plain": "", "preloaded": SHIM, "last_release": last_release.library()}
     with compiled("allocation_overhead") as program:
-        for size, _, (name, preload) in product(ALLOCATIONS, range(3), SIDES):
-            printed = subprocess.check_output([program, str(size)], env=environment(preload))
+        for size, _, (name, library) in product(ALLOCATIONS, range(3), libraries.items()):
+            variables = environment(False, LD_PRELOAD=library)
+            printed = subprocess.check_output([program, str(size)], env=variables)
             result.setdefault(str(size), {}).setdefault(name, []).append(float(printed))
     return result
 

@@ -95,7 +95,7 @@ def training_snapshots() -> Json:
         )
         result: Json = {"bytes": TRAINING_BYTES}
         result["last_release_stall_seconds"] = longest_pause(
-            "a", old, GPUCKPT_LIB=last_release.SHIM
+            "a", old, GPUCKPT_LIB=last_release.library()
         )
         shutil.rmtree(folder / "old")
         new = functools.partial(product.gpuckpt, "snapshot", "--leave-running", *flags)
