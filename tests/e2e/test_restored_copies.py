@@ -195,7 +195,7 @@ def test_host_memory_comes_back_whole_with_the_fill_and_after_its_failure(
     # CRIU gets a copy of its images, and the fill finds one of its own missing.
     copy = shutil.copytree(folder / "criu", tmp_path / "copy")
     script = f'#!/bin/sh\necho "$*" >>{tmp_path}/calls\n[ "$1" = restore ] || exec {CRIU} "$@"\n'
-    script += "" if fills else f"rm -f {folder}/criu/pages-1.img\n"
+    script += "" if fills else f"rm -f {folder}/criu/pages-*.img\n"
     (criu := tmp_path / "criu").write_text(f'{script}exec {CRIU} "$@" --images-dir {copy}\n')
     criu.chmod(0o700)
     monkeypatch.setenv("GPUCKPT_CRIU", str(criu))
