@@ -228,3 +228,28 @@ def test_workers_that_have_fitted_on_a_full_card_come_back(fill_gpu, start, toge
         for pids in groups:
             gpuckpt(command, *pids)
     assert all(map(intact, apps, buffers))
+
+
+def lock_descriptors(app):
+    folder = f"/proc/{app.pid}/fd"
+    return [int(it) for it in os.listdir(folder) if ".lock" in os.readlink(f"{folder}/{it}")]
+
+
+@pytest.mark.parametrize("loss", ["removed", "closed"])
+def test_a_lock_file_that_was_kept_open_and_is_lost_is_opened_again(
+    start, restoring, runtime_dir, loss
+):
+    runtime_dir.mkdir()
+    app, neighbour = start(), start()
+    (kept,) = lock_descriptors(neighbour)
+    if loss == "removed":
+        os.unlink(os.readlink(f"/proc/{neighbour.pid}/fd/{kept}"))
+    else:
+        neighbour(lambda cu: os.dup2(os.open("/dev/zero", os.O_RDONLY), kept))
+    with restoring(app):
+        neighbour.send(WAYS_TO_TAKE_ROOM["large"])
+        assert not neighbour.is_done(wait=0.2)
+    assert neighbour.result()
+    gpuckpt("suspend", neighbour.pid)
+    assert lock_descriptors(neighbour) == []
+    assert loss == "removed" or os.readlink(f"/proc/{neighbour.pid}/fd/{kept}") == "/dev/zero"

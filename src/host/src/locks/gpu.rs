@@ -17,12 +17,13 @@ use super::{
 };
 use crate::Target;
 use parking_lot::Mutex;
+use rustix::fs::fstat;
 use std::{
-    collections::{BTreeMap, btree_map::Entry},
+    collections::BTreeMap,
     hash::{BuildHasher, RandomState},
     io,
     ops::Range,
-    os::fd::OwnedFd,
+    os::fd::{IntoRawFd, OwnedFd},
     path::Path,
     time::{Duration, Instant},
 };
@@ -40,6 +41,10 @@ static FILES: Mutex<BTreeMap<String, LockFile>> = Mutex::new(BTreeMap::new());
 
 struct LockFile {
     file: OwnedFd,
+    /// Its device and inode.
+    id: (u64, u64),
+    /// Whether it stays open for the next allocation. To open it takes as long as to lock it.
+    is_kept: bool,
     /// How many of this process's threads are allocating.
     allocations: usize,
     has_resume: bool,
@@ -54,19 +59,23 @@ fn with_file<T>(
     work: impl FnOnce(&mut LockFile) -> io::Result<T>,
 ) -> io::Result<T> {
     let mut files = FILES.lock();
-    let lock = match files.entry(uuid.into()) {
-        Entry::Occupied(entry) => entry.into_mut(),
-        Entry::Vacant(place) => {
-            let name = uuid.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "");
-            let file = open_lock(folder, &(name + ".lock"))?;
-            place.insert(LockFile { file, allocations: 0, has_resume: false, restoring: None })
-        }
-    };
+    if files.get(uuid).is_none_or(|lock| lock.is_unused() && lock.links().unwrap_or(0) == 0) {
+        files.remove(uuid).into_iter().for_each(LockFile::close);
+        files.insert(uuid.into(), LockFile::open(folder, uuid)?);
+    }
+    let lock = files.get_mut(uuid).ok_or(io::ErrorKind::NotFound)?;
     let result = work(lock);
-    if lock.allocations == 0 && !lock.has_resume {
+    if lock.is_unused() && !lock.is_kept {
         files.remove(uuid);
     }
     result
+}
+
+/// Closes the lock files that were kept open for the next allocation, so that no snapshot has them.
+pub fn close_kept_files() {
+    let mut files = FILES.lock();
+    files.values_mut().for_each(|lock| lock.is_kept = false);
+    files.extract_if(.., |_, lock| lock.is_unused()).for_each(|(_, lock)| lock.close());
 }
 
 /// A process's part in the one resume onto a GPU, until it is dropped. It can have one for each GPU.
@@ -174,13 +183,37 @@ impl<'a> Allocation<'a> {
 impl Drop for Allocation<'_> {
     fn drop(&mut self) {
         let _ = with_file(self.folder, &self.uuid, |lock| {
-            lock.allocations -= 1;
+            (lock.allocations, lock.is_kept) = (lock.allocations - 1, true);
             lock.unlock_unless_allocating()
         });
     }
 }
 
 impl LockFile {
+    fn open(folder: &Path, uuid: &str) -> io::Result<Self> {
+        let name = uuid.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "");
+        let file = open_lock(folder, &(name + ".lock"))?;
+        let id = fstat(&file).map(|stat| (stat.st_dev, stat.st_ino))?;
+        Ok(Self { file, id, is_kept: false, allocations: 0, has_resume: false, restoring: None })
+    }
+
+    fn is_unused(&self) -> bool {
+        self.allocations == 0 && !self.has_resume
+    }
+
+    /// How many names the file has. `None` if the application has closed the descriptor.
+    fn links(&self) -> Option<u64> {
+        let stat = fstat(&self.file).ok()?;
+        ((stat.st_dev, stat.st_ino) == self.id).then_some(stat.st_nlink)
+    }
+
+    /// Leaves alone a file of the application's that has got the descriptor's number.
+    fn close(self) {
+        if self.links().is_none() {
+            let _ = self.file.into_raw_fd();
+        }
+    }
+
     /// Another process that is allocating. A lock on the whole file is no allocation's, but that of a
     /// member from an earlier release, or one that was passed over.
     fn allocator(&mut self) -> io::Result<Option<Holder>> {
@@ -189,8 +222,7 @@ impl LockFile {
     }
 
     fn unlock_unless_allocating(&self) -> io::Result<()> {
-        // Without a resume the file is about to be closed, which does the same.
-        if self.allocations == 0 && self.has_resume {
+        if self.allocations == 0 {
             ranges::set(&self.file, &ALLOCATING, Kind::Unlocked)?;
         }
         Ok(())

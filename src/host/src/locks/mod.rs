@@ -11,7 +11,7 @@ mod ranges;
 mod runtime_folder;
 
 pub use folder::lock_folder;
-pub use gpu::{Allocation, GpuLock, Restore};
+pub use gpu::{Allocation, GpuLock, Restore, close_kept_files};
 pub use holder::{Holder, SQUATTER_LIMIT, Waited, wait};
 pub use host_memory::HostReservation;
 pub use runtime_folder::{RUNTIME_FOLDER, make_runtime_folder, make_runtime_folder_above};

@@ -257,6 +257,7 @@ impl Member {
         };
         let now = self.session.take().map_or_else(|| lifecycle.status(), |it| it.leave(last));
         self.room = HeldRoom::default();
+        gpuckpt_host::locks::close_kept_files();
         self.descriptors = None;
         if let Some(due) = due {
             due.run(settings::get().engine.timeout);
