@@ -48,9 +48,8 @@ def test_commands_reach_into_containers_also_after_a_restart(start_daemon, start
 @pytest.mark.root
 @pytest.mark.sim
 def test_containers_share_a_gpu(daemon, sharer, fill_gpu):
-    """The simulated cards know their processes by pid, so these have no pid namespace."""
     fill_gpu(leave=300 * MiB)
-    apps = [sharer(name, ["unshare", "--net", "--mount"]) for name in "ab"]
+    apps = [sharer(name, CONTAINER) for name in "ab"]
     buffers = [app(Cuda.filled, 128 * MiB) for app in apps]
     assert all(map(intact, apps, buffers))
     assert [it["tier"] == "running" for _, it in sorted(workloads().items())] == [False, True]

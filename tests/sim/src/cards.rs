@@ -5,7 +5,7 @@
 //! Further lines have the word `shared`, the card, the inode and the size of memory that others may hold too.
 
 use crate::{
-    Host, Text,
+    Host, Text, presence,
     world::{CAPACITY, DEVICES, world},
 };
 use gpuckpt_cuda::{Device, GpuPair, Uuid};
@@ -67,14 +67,10 @@ impl Usage {
 /// What the other living processes use of a card, together with `usage`.
 pub fn taken(card: usize, mut usage: Usage) -> usize {
     let files = FOLDER.iter().flat_map(|folder| fs::read_dir(folder).unwrap()).flatten();
-    let pids =
-        files.filter_map(|file| Some((file.file_name().to_str()?.parse().ok()?, file.path())));
-    // A dead process has no executable, and 0 stands for a program that a test makes up.
-    let counts = |pid: u32| {
-        pid != std::process::id() && (pid == 0 || fs::read_link(format!("/proc/{pid}/exe")).is_ok())
-    };
-    let texts =
-        pids.filter(|(pid, _)| counts(*pid)).filter_map(|(_, path)| fs::read_to_string(path).ok());
+    let suffix = FOLDER.as_deref().map(presence::suffix).unwrap_or_default();
+    let others =
+        files.map(|file| file.path()).filter(|it| presence::is_another_living(it, &suffix));
+    let texts = others.filter_map(|path| fs::read_to_string(path).ok());
     for line in String::from_iter(texts).lines() {
         let numbers = Vec::from_iter(line.split(' ').filter_map(|word| word.parse::<usize>().ok()));
         match numbers[..] {
@@ -98,7 +94,7 @@ pub fn publish() {
             usage.shared.iter().map(|(inode, size)| format!("shared {card} {inode} {size}\n")),
         );
     }
-    let file = folder.join(std::process::id().to_string());
+    let file = presence::claim(folder, is_away);
     let text = own.map(|bytes| bytes.to_string()).join(" ") + "\n" + &shared;
     let _ = fs::write(file.with_extension("new"), text)
         .and_then(|()| fs::rename(file.with_extension("new"), file));

@@ -36,6 +36,7 @@ mod memory;
 mod pipes;
 mod pointer;
 mod pool;
+mod presence;
 mod queue;
 mod sharing;
 mod stream;
