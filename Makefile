@@ -24,6 +24,7 @@ build:
 	ln -sf libcuda.so.1 "$(RELEASE)/sim/libnvidia-ml.so.1"
 	cp tests/sim/nvidia-smi "$(RELEASE)/sim/"
 	ln -sf ../gpuckpt-cuda-checkpoint "$(RELEASE)/dropin/cuda-checkpoint"
+	tools/python-for-containers.sh "$(RELEASE)/python"
 
 demo: build
 	"$(RELEASE)/gpuckpt" demo

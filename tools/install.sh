@@ -9,9 +9,10 @@ install -D "$built/gpuckpt" "$to/bin/gpuckpt"
 install -D -m 644 include/gpuckpt.h "$to/include/gpuckpt.h"
 # Some have the names of NVIDIA's files, so they stay off every search path. `pip install --target`
 # would also drop a folder called lib.
-for file in libgpuckpt.so dropin/cuda-checkpoint sim/libcuda.so.1 sim/libnvidia-ml.so.1 sim/nvidia-smi; do
+for file in libgpuckpt.so libcriu_confine.so dropin/cuda-checkpoint sim/libcuda.so.1 sim/libnvidia-ml.so.1 sim/nvidia-smi; do
     install -D "$built/$file" "$to/libexec/gpuckpt/$file"
 done
+tools/python-for-containers.sh "$to/libexec/gpuckpt/python"
 mkdir -p "$to/lib/systemd/system"
 unit=$(cat tools/gpuckpt-daemon.service)
 printf '%s"%s/bin/gpuckpt"%s\n' "${unit%%/usr/local/bin/gpuckpt*}" "$PREFIX" "${unit#*/usr/local/bin/gpuckpt}" \

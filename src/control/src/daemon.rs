@@ -6,19 +6,27 @@ use crate::{
     framing::{Versioned, encode},
     wire,
 };
-use gpuckpt_protocol::daemon::{Call, Notice};
+use gpuckpt_host::{OpenFolder, Writer};
+use gpuckpt_protocol::{
+    broker::Answer,
+    daemon::{Call, Notice},
+};
 use nix::sys::socket::{UnixCredentials, getsockopt, sockopt::PeerCredentials};
 use parking_lot::Mutex;
-use rustix::{io::Errno, process::geteuid};
+use rustix::{
+    fs::{AtFlags, Mode, StatVfsMountFlags, chmodat, fstat, mkdirat, statvfs},
+    io::Errno,
+    process::geteuid,
+};
 use serde::{Serialize, de::DeserializeOwned};
 use std::{
-    io,
+    fs, io,
     net::Shutdown,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::net::UnixStream,
     },
-    path::Path,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -26,12 +34,41 @@ use std::{
 const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long the daemon may take over a question. It asks each process in turn.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
+const PROTECTED: &str = "protected";
 const MAX_CALL: usize = 4096;
 const MAX_NOTICE: usize = 64 << 20;
 
 /// Where the daemon of `user` listens.
 pub fn socket_of(folder: &Path, user: u32) -> SocketFile<'_> {
     SocketFile { folder, service: "daemon", user }
+}
+
+/// Makes the part of the runtime `folder` that containers get read-only, and returns its path. The daemon's
+/// socket has a second name there, which a container's root cannot give to a daemon of its own.
+pub fn make_protected_folder(folder: &Path) -> io::Result<PathBuf> {
+    let (outer, path) = (OpenFolder::open(folder)?, folder.join(PROTECTED));
+    let _ = mkdirat(&outer, PROTECTED, Mode::RWXU);
+    let inner = outer.folder(PROTECTED)?;
+    match Writer::of(&fstat(&inner)?) {
+        Some(writer) => Err(io::Error::other(format!("{}; remove it", writer.describe(&path)))),
+        None => Ok(chmodat(inner, ".", 0o755.into(), AtFlags::empty()).map(|()| path)?),
+    }
+}
+
+/// Gives a socket that the caller listens on that second name.
+pub fn protect(socket: SocketFile) -> io::Result<()> {
+    let folder = make_protected_folder(socket.folder)?;
+    let second = SocketFile { folder: &folder, ..socket }.path();
+    let _ = fs::remove_file(&second);
+    fs::hard_link(socket.path(), second)
+}
+
+/// The protected folder where that is read-only, and otherwise the runtime `folder` itself.
+fn folder_to_dial(folder: &Path) -> PathBuf {
+    let protected = folder.join(PROTECTED);
+    let is_read_only =
+        statvfs(&protected).is_ok_and(|it| it.f_flag.contains(StatVfsMountFlags::RDONLY));
+    if is_read_only { protected } else { folder.into() }
 }
 
 /// The sockets of the daemons that would serve the caller, root's first. One stays when its daemon ends.
@@ -45,7 +82,7 @@ fn sockets(folder: &Path) -> impl Iterator<Item = SocketFile<'_>> {
 
 /// Whether a daemon that would serve the caller runs, or has run.
 pub fn has_been_started(folder: &Path) -> bool {
-    sockets(folder).next().is_some()
+    sockets(&folder_to_dial(folder)).next().is_some()
 }
 
 /// One connection. A thread may send while another waits to receive.
@@ -69,7 +106,8 @@ impl Channel {
     pub fn dial(folder: &Path) -> io::Result<Self> {
         let is_trusted =
             |user| [0, geteuid().as_raw()].contains(&user) || Some(user) == overflow_user();
-        let mut channels = sockets(folder).flat_map(|it| it.connect(WRITE_TIMEOUT)).map(Self::new);
+        let place = folder_to_dial(folder);
+        let mut channels = sockets(&place).flat_map(|it| it.connect(WRITE_TIMEOUT)).map(Self::new);
         channels.find(|it| it.peer().is_ok_and(|peer| is_trusted(peer.uid()))).ok_or_else(|| {
             let why = format!("no daemon listens in {folder:?}; start `gpuckpt daemon`");
             io::Error::new(io::ErrorKind::NotConnected, why)
@@ -103,8 +141,13 @@ impl Channel {
         self.receive(MAX_NOTICE).map(|(notice, _)| notice)
     }
 
-    /// Waits for the next call, and the descriptor that comes with it.
-    pub fn call(&self) -> io::Result<(Call, Option<OwnedFd>)> {
+    /// Waits for a broker's answer, and the descriptor that comes with it.
+    pub fn answer(&self) -> io::Result<(Answer, Option<OwnedFd>)> {
+        self.receive(MAX_NOTICE)
+    }
+
+    /// Waits for the next call or ask, and the descriptor that comes with it.
+    pub fn call<T: DeserializeOwned>(&self) -> io::Result<(T, Option<OwnedFd>)> {
         self.receive(MAX_CALL)
     }
 

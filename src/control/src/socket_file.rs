@@ -1,7 +1,7 @@
 //! A socket in the runtime folder. Unlike an abstract name, it reaches every namespace that has the folder.
 
 use rustix::{
-    fs::{FlockOperation, Mode, OFlags, chmod, flock, open},
+    fs::{FileType, FlockOperation, Mode, OFlags, chmod, flock, fstat, open},
     io::retry_on_intr,
     net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with},
     process::geteuid,
@@ -62,7 +62,13 @@ impl SocketFile<'_> {
         self.with_short_path(|path| {
             let _ = fs::remove_file(path);
             let listener = UnixListener::bind(path)?;
-            chmod(path, Mode::from(mode))?;
+            // A container's root can put a link in its place.
+            let socket =
+                open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+            if FileType::from_raw_mode(fstat(&socket)?.st_mode) != FileType::Socket {
+                return Err(io::ErrorKind::AddrInUse.into());
+            }
+            chmod(format!("/proc/thread-self/fd/{}", socket.as_raw_fd()), Mode::from(mode))?;
             Ok((listener, lock))
         })
     }

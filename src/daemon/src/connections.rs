@@ -3,6 +3,7 @@
 use crate::{
     Config,
     books::{Identity, Lease, Member},
+    brokers::Brokers,
     ledger::ConnectionId,
 };
 use gpuckpt_control::daemon::Channel;
@@ -54,11 +55,13 @@ pub struct Connections<F> {
     links: Mutex<Links>,
     /// How many each user has.
     counts: Mutex<BTreeMap<u32, usize>>,
+    brokers: Brokers,
 }
 
 impl<F: Fn(ConnectionId, Event) + Sync> Connections<F> {
     pub fn new(config: &'static Config, tell: F) -> Self {
-        Self { config, tell, links: Mutex::default(), counts: Mutex::default() }
+        let (links, counts, brokers) = Default::default();
+        Self { config, tell, links, counts, brokers }
     }
 
     pub fn accept_from(&'static self, listener: &UnixListener) {
@@ -121,7 +124,11 @@ impl<F: Fn(ConnectionId, Event) + Sync> Connections<F> {
                 self.links.lock().retain(|_, (_, link)| !Arc::ptr_eq(link, channel));
             }
             Call::Connect { process } => {
-                let link = self.link_of(process).filter(|(owner, _)| [0, *owner].contains(&user));
+                // A container's root is root to its own processes alone.
+                let (own, callers) = (name_of(std::process::id())?.0, name_of(pid)?.0);
+                let link =
+                    [own, process.0].contains(&callers).then(|| self.link_of(process)).flatten();
+                let link = link.filter(|(owner, _)| [0, *owner].contains(&user));
                 let ((_, link), socket) =
                     link.zip(socket).ok_or(io::Error::other("no such process"))?;
                 link.send(&Notice::Connection(()), Some(socket.as_fd()))?;
@@ -144,6 +151,7 @@ impl<F: Fn(ConnectionId, Event) + Sync> Connections<F> {
                 (self.tell)(id, Event::Queried(user, call, sender));
                 channel.send(&answer.recv().map_err(io::Error::other)?, None)?;
             }
+            Call::Snapshots => self.brokers.serve(self.config, name_of(pid)?.0, channel)?,
             Call::Busy { .. } => return Err(io::Error::other("no lease is open")),
         }
         Ok(())

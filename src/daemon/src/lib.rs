@@ -9,6 +9,7 @@
 #![forbid(unsafe_code)]
 
 mod books;
+mod brokers;
 mod connections;
 mod history;
 mod in_flux;
@@ -18,7 +19,7 @@ mod ledger;
 mod policy;
 mod scheduler;
 
-use gpuckpt_control::daemon::{Channel, socket_of};
+use gpuckpt_control::daemon::{Channel, protect, socket_of};
 use gpuckpt_coordinator::ListGpus;
 use gpuckpt_protocol::daemon::Card;
 use std::{
@@ -37,6 +38,8 @@ pub struct Config {
     pub host_budget: Option<u64>,
     /// The arguments with which this program runs a keeper, or `None` to run none.
     pub keeper: Option<Vec<OsString>>,
+    /// Those with which it runs a broker of snapshots, or `None` if it keeps none.
+    pub broker: Option<Vec<OsString>>,
     /// Lists the GPUs with their capacity.
     pub list_cards: fn() -> Result<Vec<Card>, String>,
     /// Lists them for the coordinator.
@@ -69,6 +72,10 @@ pub fn serve(config: Config) -> Result<Infallible, String> {
             socket.path()
         ),
     })?;
+    // Only one user can own that folder, and containers are root's business.
+    if let Some(Err(error)) = (config.user == 0).then(|| protect(socket)) {
+        tracing::warn!("containers that have gpuckpt by CDI cannot reach the daemon: {error}");
+    }
     tracing::info!("listening on {:?}, for {} GPUs", socket.path(), cards.len());
     let (events, inbox) = mpsc::channel();
     let outbox = events.clone();

@@ -64,6 +64,8 @@ pub enum Call {
     Overview,
     /// The same in Prometheus's text format, with the history.
     Metrics,
+    /// Hand the connection to a [broker](crate::broker), which grants or refuses it.
+    Snapshots,
 }
 
 /// What a process says of itself.

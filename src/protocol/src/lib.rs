@@ -19,6 +19,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod broker;
 pub mod daemon;
 mod failure;
 mod lifecycle;

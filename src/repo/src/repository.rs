@@ -40,6 +40,9 @@ impl Repository {
         let store: Arc<dyn Store> = match place {
             Place::Folder(path) => Arc::new(Folder::open(path, create, trusts_others)?),
             Place::Url(url) => Arc::new(Objects::open(url)?),
+            Place::Daemon => bail!(
+                "only `gpuckpt run` in a container can; on the host, name its folder or its URL"
+            ),
         };
         let Some(marker) = store.get(MARKER, 4096)? else {
             // Its first writer puts it there before any record, so a second look tells. Some stores make

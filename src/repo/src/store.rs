@@ -11,6 +11,8 @@ pub enum Place {
     Folder(PathBuf),
     /// `s3://BUCKET/PREFIX`.
     Url(String),
+    /// Whichever the machine's daemon has. Only its broker can open that.
+    Daemon,
 }
 
 impl fmt::Display for Place {
@@ -18,6 +20,7 @@ impl fmt::Display for Place {
         match self {
             Self::Folder(path) => path.display().fmt(out),
             Self::Url(url) => write!(out, "s3{}", url[2..].trim_end_matches('/')),
+            Self::Daemon => write!(out, "the daemon's repository"),
         }
     }
 }

@@ -10,6 +10,7 @@ compile_error!("gpuckpt needs x86-64 Linux with glibc");
 mod base;
 
 mod libcuda;
+mod python_path;
 mod replica;
 mod runtime;
 mod settings;
@@ -53,6 +54,7 @@ extern "C" fn on_load() {
         if settings.disable {
             return;
         }
+        python_path::extend();
         handler_owner::note_linked_code();
         triggers::watch();
         if settings.is_launcher() || settings.signals_at_load {

@@ -1,21 +1,25 @@
 //! Runs CRIU, and passes its reasons on.
 
-use crate::{Manifest, cannot, shared_files::SHM, watchdog};
+use crate::{cannot, shared_files::SHM, watchdog};
 use gpuckpt_host::locks::lock_folder;
 use gpuckpt_protocol::{ErrorKind, Failure, units};
+use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use std::{
     env,
     ffi::OsString,
-    fs::{self, File},
+    fs::File,
+    io::{self, Read},
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
     time::Duration,
 };
 
 const OLDEST: u32 = 4;
 /// Debian puts it where only root's `PATH` looks.
 const PROGRAMS: [&str; 3] = ["criu", "/usr/sbin/criu", "/usr/local/sbin/criu"];
+/// What every dump gets. CRIU keeps a deleted file that is still open, up to the ghost limit.
+pub(crate) const DUMP_OPTIONS: [&str; 3] = ["--link-remap", "--skip-in-flight", "--ghost-limit=1G"];
 const LOG: &str = "criu.log";
 /// What it says in most failures, or without any.
 const NOISE: [&str; 5] = [
@@ -40,6 +44,11 @@ pub(crate) struct Criu(PathBuf);
 /// Keeps dumps and restores apart, since CRIU's links in `/dev/shm` have the same names in each.
 pub(crate) fn take_lock() -> Result<Option<File>, Failure> {
     lock_folder(Path::new(SHM), LOCK_LIMIT)
+}
+
+/// The option with which a restore takes one of its own descriptors for the file that it knows by this `name`.
+pub(crate) fn inherit(descriptor: i32, name: &str) -> String {
+    format!("--inherit-fd=fd[{descriptor}]:{name}")
 }
 
 /// Fails unless a CRIU that is new enough is there, and finds the kernel and its rights sufficient.
@@ -78,13 +87,7 @@ impl Criu {
     }
 
     /// `work` is an empty folder for its log.
-    pub fn command(
-        &self,
-        action: &str,
-        images: &Path,
-        manifest: &Manifest,
-        work: &Path,
-    ) -> Command {
+    pub fn command(&self, action: &str, images: &Path, saves_tcp: bool, work: &Path) -> Command {
         let mut command = Command::new(&self.0);
         let option = |name: &str, path: &Path| [OsString::from(name), path.into()];
         command
@@ -96,12 +99,11 @@ impl Criu {
             // A copy belongs to whoever restores it, and not to the original's service.
             .arg("--manage-cgroups=ignore")
             // No packet comes from outside to a connection whose two ends are frozen.
-            .args(if manifest.saves_tcp {
+            .args(if saves_tcp {
                 &["--tcp-established", "--network-lock=skip"][..]
             } else {
                 &["--tcp-close"]
             })
-            .args(manifest.shell_job.then_some("--shell-job"))
             .env_remove("LD_PRELOAD")
             .stdin(Stdio::null());
         command
@@ -109,7 +111,18 @@ impl Criu {
 
     /// Runs a [`Self::command`]. A failure has the errors in its log, and those on any piped stderr.
     pub fn run(&self, command: &mut Command, images: &Path, work: &Path) -> Result<(), Failure> {
-        let output = command.spawn().and_then(|child| watchdog::wait(child, images, STALL));
+        self.finish(command.spawn(), images, work, None)
+    }
+
+    /// The same for one that has been started, and whose `stderr` may be a file.
+    pub fn finish(
+        &self,
+        child: io::Result<Child>,
+        images: &Path,
+        work: &Path,
+        stderr: Option<&Path>,
+    ) -> Result<(), Failure> {
+        let output = child.and_then(|child| watchdog::wait(child, images, STALL));
         let Some(output) = output.map_err(cannot("run", &self.0))? else {
             let why = format!("CRIU was ended, since it had made no progress for {STALL:?}");
             return Err(Failure::with_kind(why, ErrorKind::NotReady));
@@ -117,11 +130,19 @@ impl Criu {
         if output.status.success() {
             return Ok(());
         }
-        let [log, stderr] = [fs::read(work.join(LOG)).unwrap_or_default(), output.stderr]
+        let [log, stderr] = [read_log(&work.join(LOG)), stderr.map_or(output.stderr, read_log)]
             .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         let reasons = reasons(&log, &stderr).unwrap_or_else(|| output.status.to_string());
         Err(Failure::refusal(format!("CRIU failed: {reasons}")))
     }
+}
+
+/// A confined CRIU's user owns the folder, and could put a link there.
+fn read_log(path: &Path) -> Vec<u8> {
+    let (mut bytes, flags) = (Vec::new(), OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK);
+    let file = rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty());
+    let _ = file.map(|it| File::from(it).read_to_end(&mut bytes));
+    bytes
 }
 
 fn reasons(log: &str, stderr: &str) -> Option<String> {

@@ -148,7 +148,7 @@ impl Images {
         Ok(messages)
     }
 
-    fn all<T: Message + Default>(&self, name: &str) -> io::Result<Vec<T>> {
+    pub fn all<T: Message + Default>(&self, name: &str) -> io::Result<Vec<T>> {
         self.messages(name)?.iter().map(|bytes| Ok(T::decode(&bytes[..])?)).collect()
     }
 
@@ -158,6 +158,17 @@ impl Images {
             |name: OsString| name.to_str()?.strip_prefix(start)?.strip_suffix(".img")?.parse().ok();
         let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
         entries.filter_map(|entry| number(entry.file_name())).collect()
+    }
+
+    /// The ids of the tree's processes and threads.
+    pub fn ids(&self) -> Vec<u32> {
+        self.numbers("core-")
+    }
+
+    /// Whether CRIU would make new namespaces for the tree, beside the one that keeps its clocks going.
+    pub fn has_namespaces(&self) -> bool {
+        let starts = ["mountpoints-", "netns-", "userns-", "utsns-", "ipcns-var-", "pidns-"];
+        starts.iter().any(|start| !self.numbers(start).is_empty()) || self.ids().contains(&1)
     }
 
     /// None if the tree has mounts of its own, in which its paths mean something else.

@@ -10,11 +10,7 @@ use rustix::{
     process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open},
 };
 use serde::{Deserialize, Serialize};
-use std::{
-    collections::BTreeMap,
-    io,
-    os::fd::{AsRawFd, OwnedFd},
-};
+use std::{collections::BTreeMap, io, os::fd::OwnedFd};
 
 /// The name goes on with the namespace's inode, a dash and the pid.
 const PREFIX: &str = "cuda-uvmfd-";
@@ -64,8 +60,8 @@ fn describe(socket: OwnedFd) -> Option<DriverSocket> {
 }
 
 impl DriverSocket {
-    /// Its like in the calling process's namespace, and the option with which CRIU inherits that.
-    pub fn renew(&self) -> io::Result<(OwnedFd, String)> {
+    /// Its like in the calling process's namespace, after CRIU's name for the old one.
+    pub fn renew(&self) -> io::Result<(String, OwnedFd)> {
         let namespace = rustix::fs::stat("/proc/self/ns/pid")?.st_ino;
         let flags = if self.blocks { SocketFlags::empty() } else { SocketFlags::NONBLOCK };
         let socket = rustix::net::socket_with(
@@ -78,7 +74,6 @@ impl DriverSocket {
         sockopt::set_socket_passcred(&socket, self.passes_credentials)?;
         rustix::net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
         rustix::net::listen(&socket, BACKLOG)?;
-        let option = format!("--inherit-fd=fd[{}]:socket:[{}]", socket.as_raw_fd(), self.inode);
-        Ok((socket, option))
+        Ok((format!("socket:[{}]", self.inode), socket))
     }
 }

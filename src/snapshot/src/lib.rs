@@ -4,11 +4,15 @@
 //! take:    check > suspend to gpu/ > sockets step aside > CRIU dumps to criu/ > snapshot.json
 //! restore: check > CRIU restores, while host memory is filled and gpu/ arrives > sockets take their names > resume
 //! ```
+//!
+//! In an unprivileged container, both ask a `broker` for CRIU's part. `container` is that broker's side.
 
 #![deny(unsafe_code)]
 
+mod broker;
 mod checksums;
 mod connections;
+pub mod container;
 mod criu;
 mod criu_images;
 mod driver_sockets;
@@ -36,6 +40,7 @@ mod trust;
 mod userfaults;
 mod watchdog;
 
+pub use broker::{Broker, Lent};
 pub use checksums::verify;
 pub use criu::check_criu;
 pub use forwarder::SignalForwarder;
@@ -43,8 +48,8 @@ pub use launch::{Difference, Launch};
 pub use machine::Machine;
 pub use manifest::{Folder, Manifest};
 pub use parent::{PARENT_COMMAND, be_parent};
-pub use restore::{Arrival, Plan, Restore, Restored, check, check_machine, restore};
-pub use staging::Staging;
+pub use restore::{Arrival, Ending, Plan, Restore, Restored, check, check_machine, restore};
+pub use staging::{Staging, has_images_in};
 pub use take::{Afterwards, Take, end, go_on, take};
 pub use trust::other_writer;
 

@@ -69,6 +69,9 @@ pub struct Manifest {
     /// The other files of the snapshot. The first release listed none.
     #[serde(default)]
     pub(crate) files: Vec<Entry>,
+    /// Whether the daemon has taken it for an unprivileged container, which has then written the other fields.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_a_containers: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -10,6 +10,7 @@ use crate::{
 };
 use gpuckpt_control::wire;
 use gpuckpt_image::{share_out, side_by_side};
+use gpuckpt_protocol::Failure;
 use nix::errno::Errno;
 use rustix::net::{Shutdown, shutdown};
 use std::{
@@ -18,7 +19,7 @@ use std::{
     fs::File,
     io::{self, Read, Write},
     os::{
-        fd::OwnedFd,
+        fd::{AsRawFd, OwnedFd},
         unix::{
             fs::FileExt,
             net::{UnixListener, UnixStream},
@@ -33,6 +34,10 @@ use std::{
 
 /// CRIU looks for it in its working folder.
 const CRIUS_SOCKET: &str = "lazy-pages.socket";
+/// The socket in that folder on which CRIU waits for the fill.
+pub(crate) const FILLED: &str = "filled";
+/// How a failure of the fill starts, after which CRIU may do it alone.
+pub(crate) const FILL_FAILED: &str = "cannot fill the server's memory";
 /// Tells the script where to wait.
 const SCRIPTS_SOCKET: &str = "CRTOOLS_GPUCKPT_FILLED";
 /// It stays in the core's cache between the read and the copy.
@@ -51,25 +56,39 @@ pub(crate) struct Filler {
 
 impl Filler {
     /// Has CRIU's `restore` leave the pages to the result, unless CRIU had better read them itself.
-    pub fn arrange(
-        restore: &mut Command,
-        images: &Images,
-        work: &Path,
-    ) -> io::Result<Option<Self>> {
+    /// Something in CRIU must then wait for a byte from the socket [`FILLED`], before the tree runs.
+    pub fn new(restore: &mut Command, images: &Images, work: &Path) -> io::Result<Option<Self>> {
         let processes = images.lazy_pages()?;
         if !userfaults::is_available() || forked_bytes(&processes) > MAX_FORKED_BYTES {
             return Ok(None);
         }
-        let scripts = work.join("filled");
-        let (from_criu, from_script) =
-            (UnixListener::bind(work.join(CRIUS_SOCKET))?, UnixListener::bind(&scripts)?);
-        restore.args(["--lazy-pages", "--action-script"]).arg(crate::this_program());
-        restore.env(SCRIPTS_SOCKET, scripts);
+        // The folder's path may be too long for an address.
+        let folder = File::open(work)?;
+        let listen =
+            |name| UnixListener::bind(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()));
+        let (from_criu, from_script) = (listen(CRIUS_SOCKET)?, listen(FILLED)?);
+        restore.arg("--lazy-pages");
         Ok(Some(Self { processes, from_criu, from_script, has_criu_ended: false.into() }))
     }
 
-    /// Fills the memory while `criu` runs. Returns what that does, and how the fill has gone.
-    pub fn beside<T>(&self, criu: impl FnOnce() -> T) -> (T, io::Result<()>) {
+    /// Has CRIU run this program as the script that waits.
+    pub fn add_script(restore: &mut Command, work: &Path) {
+        restore.arg("--action-script").arg(crate::this_program());
+        restore.env(SCRIPTS_SOCKET, work.join(FILLED));
+    }
+
+    /// Runs `criu`, while any `filler` fills the memory.
+    pub fn run_beside(
+        filler: Option<Self>,
+        criu: impl FnOnce() -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let Some(filler) = filler else { return criu() };
+        let (restored, filled) = filler.beside(criu);
+        filled.map_err(fill_failed).and(restored)
+    }
+
+    /// Returns what `criu` does, and how the fill has gone.
+    fn beside<T>(&self, criu: impl FnOnce() -> T) -> (T, io::Result<()>) {
         thread::scope(|scope| {
             let filler = scope.spawn(|| {
                 let filled = self
@@ -148,6 +167,10 @@ impl Filler {
             Ok(())
         })
     }
+}
+
+pub(crate) fn fill_failed(error: io::Error) -> Failure {
+    Failure::refusal(format!("{FILL_FAILED}: {error}"))
 }
 
 /// The bytes in mappings that an earlier process has at the very same addresses, as a forked one does.

@@ -5,8 +5,13 @@
 //! namespace, with a `/proc` and a `/dev/shm` of its own.
 
 use crate::{
-    Folder, Manifest, SignalForwarder, cannot, criu::Criu, criu_images::Images,
-    driver_sockets::DriverSocket, memory_fill::Filler, outer_files::StandIn, shared_files, stdio,
+    Folder, Manifest, SignalForwarder, cannot,
+    criu::{Criu, inherit},
+    criu_images::Images,
+    driver_sockets::DriverSocket,
+    memory_fill::{Filler, fill_failed},
+    outer_files::StandIn,
+    shared_files, stdio,
     terminal::Terminal,
 };
 use gpuckpt_host::Target;
@@ -36,9 +41,6 @@ use std::{
 
 /// The subcommand that calls [`be_parent`].
 pub const PARENT_COMMAND: &str = "parent";
-
-/// How a failure of the fill starts, after which CRIU may do it alone.
-pub(crate) const FILL_FAILED: &str = "cannot fill the server's memory";
 
 /// What it is told on its stdin, a socket, on which it answers. Its stdout and stderr are the tree's.
 #[derive(Serialize, Deserialize)]
@@ -109,13 +111,14 @@ impl Orders {
     fn run_criu(&self, manifest: &Manifest) -> Result<(u32, Option<Terminal>), Failure> {
         let work = tempfile::tempdir().map_err(cannot("make a folder in", env::temp_dir()))?;
         let (mut command, pid_file) = (
-            self.criu.command("restore", &self.folder.criu(), manifest, work.path()),
+            self.criu.command("restore", &self.folder.criu(), manifest.saves_tcp, work.path()),
             work.path().join("pid"),
         );
         command
             .args(["--restore-detached", "--pidfile"])
             .arg(&pid_file)
-            .args(stdio::inherit(&manifest.outlets));
+            .args(manifest.shell_job.then_some("--shell-job"))
+            .args(manifest.outlets.iter().map(|it| inherit(it.descriptor.into(), &it.name)));
         let terminal = manifest.terminal.then(|| Terminal::open(manifest.shell_job)).transpose();
         let terminal = terminal.map_err(cannot("open", "/dev/ptmx"))?.map(|(ours, theirs)| {
             command.stdin(theirs);
@@ -126,29 +129,24 @@ impl Orders {
         let sockets = sockets.map_err(|error| {
             Failure::refusal(format!("cannot make the driver's socket: {error}"))
         })?;
-        command.args(sockets.iter().map(|(_, option)| option));
         let stand_ins =
             self.stand_ins.iter().map(|it| it.open(manifest)).collect::<io::Result<Vec<_>>>();
         let stand_ins =
             stand_ins.map_err(cannot("open a file in the place of one of", &self.folder.0))?;
-        command.args(stand_ins.iter().map(|(_, option)| option));
-        let (images, fill_failed) = (Images(self.folder.criu()), |error| {
-            Failure::refusal(format!("{FILL_FAILED}: {error}"))
-        });
-        let filler = self.fills.then(|| Filler::arrange(&mut command, &images, work.path()));
+        let others = sockets.iter().chain(&stand_ins);
+        command.args(others.map(|(name, file)| inherit(file.as_raw_fd(), name)));
+        let images = Images(self.folder.criu());
+        let filler = self.fills.then(|| Filler::new(&mut command, &images, work.path()));
         let filler = filler.transpose().map_err(fill_failed)?.flatten();
-        let mut run = || {
+        filler.iter().for_each(|_| Filler::add_script(&mut command, work.path()));
+        let run = || {
             self.criu.run(
                 command.stdout(Stdio::inherit()).stderr(Stdio::inherit()),
                 &images.0,
                 work.path(),
             )
         };
-        let (restored, filled) = match filler {
-            Some(filler) => filler.beside(run),
-            None => (run(), Ok(())),
-        };
-        filled.map_err(fill_failed).and(restored)?;
+        Filler::run_beside(filler, run)?;
         let pid = fs::read_to_string(&pid_file).map_err(cannot("read", &pid_file))?;
         Ok((pid.trim().parse().map_err(cannot("read", &pid_file))?, terminal))
     }

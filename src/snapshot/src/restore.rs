@@ -1,19 +1,23 @@
 //! `gpuckpt restore`.
 
 use crate::{
-    CarryOut, Folder, Machine, Manifest, cannot,
+    Broker, CarryOut, Folder, Machine, Manifest, cannot,
     checksums::verify_some,
     criu::{self, Criu},
     criu_images::{Images, TcpSocket},
-    head_start, monitors, outer_files,
-    parent::{FILL_FAILED, Orders, Parent},
+    head_start,
+    memory_fill::FILL_FAILED,
+    monitors, outer_files,
+    parent::{Orders, Parent},
     ports, read_ahead,
 };
 use gpuckpt_control::{Client, knock};
 use gpuckpt_host::{OpenFolder, Target};
 use gpuckpt_protocol::{ErrorKind, Failure, Replica, Request, Resume, Status};
 use std::{
+    collections::BTreeSet,
     fs::File,
+    io::PipeReader,
     path::PathBuf,
     process::Child,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -38,6 +42,8 @@ pub struct Restore<'a> {
     pub output: [File; 2],
     /// How to resume.
     pub carry_out: CarryOut<'a>,
+    /// Who runs CRIU, if this process may not. It has lent the folder.
+    pub broker: Option<&'a Broker>,
 }
 
 /// Waits until a snapshot's `gpu` folder is whole.
@@ -47,14 +53,28 @@ pub type Arrival<'a> = Box<dyn FnOnce() -> Result<(), Failure> + 'a>;
 pub struct Restored {
     /// The root of its tree.
     pub pid: u32,
-    /// The process above that, which ends when the root does.
-    pub parent: Child,
+    /// How the root's end shows.
+    pub ending: Ending,
     /// Whether it has a pid namespace of its own, since its old pids were taken.
     pub has_namespace: bool,
     /// How long CRIU took, with the check of its files.
     pub criu_seconds: f64,
     /// Its processes that use CUDA.
     pub members: Vec<Status>,
+}
+
+/// How a restored root's exit code is learnt.
+pub enum Ending {
+    /// Its parent is this child, which passes signals on and ends as it does.
+    Parent(Child),
+    /// Its parent writes the code here, as one byte.
+    Pipe(PipeReader),
+}
+
+/// A tree that CRIU has restored, and that is not resumed yet.
+enum Started {
+    Here { parent: Parent, has_namespace: bool },
+    ByBroker(PipeReader),
 }
 
 /// What a snapshot that fits this machine needs here.
@@ -67,13 +87,19 @@ pub struct Plan {
 
 /// Fails if this machine cannot restore the snapshot, of which only the manifest need be there.
 pub fn check_machine(folder: &Folder, job: &Restore) -> Result<(), Failure> {
-    map_gpus(&folder.read()?, job).and_then(|_| Criu::find()).map(drop)
+    map_gpus(&folder.read()?, job)?;
+    job.broker.map_or_else(|| Criu::find().map(drop), |_| Ok(()))
 }
 
 /// The same, and also if a file or an address of the server's is not as it was. It reads only the files of
 /// [`Folder::is_for_the_check`]. A snapshot that does not fit fails with [`ErrorKind::InvalidValue`].
 pub fn check(folder: &Folder, job: &Restore) -> Result<Plan, Failure> {
     let manifest = folder.read()?;
+    if manifest.is_a_containers && job.broker.is_none() {
+        let why =
+            "it is a container's, and only `gpuckpt run --repo daemon` in a container restores it";
+        return Err(Failure::with_kind(why, ErrorKind::InvalidValue));
+    }
     let device_map = map_gpus(&manifest, job)?;
     verify_some(folder, &manifest, Folder::is_for_the_check)?;
     outer_files::check(folder, &manifest, job.library.as_deref(), false)?;
@@ -106,24 +132,37 @@ pub fn restore(plan: &Plan, job: &Restore, arrival: Option<Arrival>) -> Result<R
         has_started.store(true, Relaxed);
         (started, ahead.join().expect("it does not panic"))
     });
-    let (parent, has_namespace) = started?;
+    let started = started?;
     let criu_seconds = start.elapsed().as_secs_f64();
     let arrive = || arrival.map_or(Ok(()), |wait| wait().and_then(|()| take_images().map(drop)));
-    let resumed = resume(plan, job, Target(parent.process.id()), arrive);
-    let (parent, (pid, members)) = parent.conclude(resumed).map_err(without_outcome)?;
-    Ok(Restored { pid, parent, has_namespace, criu_seconds, members })
+    let has_namespace = matches!(started, Started::Here { has_namespace: true, .. });
+    let concluded = match started {
+        Started::Here { parent, .. } => {
+            let above = Target(parent.process.id());
+            let mut tree = Target::with_descendants(&[above].into());
+            tree.remove(&above);
+            parent
+                .conclude(resume(plan, job, &tree, arrive))
+                .map(|(it, resumed)| (Ending::Parent(it), resumed))
+        }
+        Started::ByBroker(ending) => {
+            let root = Target(manifest.pid);
+            let resumed = resume(plan, job, &Target::with_descendants(&[root].into()), arrive);
+            resumed.inspect_err(|_| crate::end(root)).map(|it| (Ending::Pipe(ending), it))
+        }
+    };
+    let (ending, (pid, members)) = concluded.map_err(without_outcome)?;
+    Ok(Restored { pid, ending, has_namespace, criu_seconds, members })
 }
 
 /// Returns the root's pid, and the members' statuses. The GPU images are there after `arrive`.
 fn resume(
     plan: &Plan,
     job: &Restore,
-    parent: Target,
+    tree: &BTreeSet<Target>,
     arrive: impl FnOnce() -> Result<(), Failure>,
 ) -> Result<(u32, Vec<Status>), Failure> {
     let Plan { folder, manifest, device_map, .. } = plan;
-    let mut tree = Target::with_descendants(&[parent].into());
-    tree.remove(&parent);
     let here = |old: &u32| {
         let found = tree.iter().find(|process| process.own_name().is_ok_and(|name| name.1 == *old));
         found.map(|process| process.0).ok_or(Failure::refusal(format!("process {old} has ended")))
@@ -158,23 +197,40 @@ fn map_gpus(manifest: &Manifest, job: &Restore) -> Result<Vec<[String; 2]>, Fail
     map.map_err(|why| Failure::with_kind(why, ErrorKind::InvalidValue))
 }
 
-/// Has CRIU restore the tree. Also says whether that took a new pid namespace.
-fn start_tree(plan: &Plan, job: &Restore) -> Result<(Parent, bool), Failure> {
+/// Has CRIU restore the tree.
+fn start_tree(plan: &Plan, job: &Restore) -> Result<Started, Failure> {
     // Two copies of one snapshot would want the same pids, ports, files and spare socket names.
     let (_lock, manifest) = (criu::take_lock()?, &plan.manifest);
     ports::check_ports(&plan.sockets)
         .map_err(|why| Failure::with_kind(why, ErrorKind::NotReady))?;
-    let (criu, library) = (Criu::find()?, job.library.as_deref());
+    let library = job.library.as_deref();
     let stand_ins = outer_files::put_back(
         manifest,
         &outer_files::check(&plan.folder, manifest, library, true)?,
     )?;
-    let has_namespace = manifest.ids.iter().any(|&id| Target(id).path("").exists());
-    let mut orders =
-        Orders { criu, folder: plan.folder.clone(), has_namespace, fills: true, stand_ins };
-    let parent = loop {
+    let taken = manifest.ids.iter().find(|&&id| Target(id).path("").exists());
+    let started = match (job.broker, taken) {
+        (Some(_), Some(id)) => {
+            let why =
+                format!("the server had pid {id}, which is in use; restore it in a new container");
+            Err(Failure::with_kind(why, ErrorKind::NotReady))
+        }
+        (Some(broker), None) => {
+            broker.restore((&plan.folder, manifest), &stand_ins, &job.output).map(Started::ByBroker)
+        }
+        (None, _) => {
+            let (criu, folder, has_namespace) =
+                (Criu::find()?, plan.folder.clone(), taken.is_some());
+            start_here(Orders { criu, folder, has_namespace, fills: true, stand_ins }, job)
+        }
+    };
+    started.inspect(|_| manifest.members.iter().for_each(|member| knock(&member.socket)))
+}
+
+fn start_here(mut orders: Orders, job: &Restore) -> Result<Started, Failure> {
+    loop {
         match orders.carry_out(&job.output) {
-            Ok(parent) => break parent,
+            Ok(parent) => return Ok(Started::Here { parent, has_namespace: orders.has_namespace }),
             Err(failure) if orders.fills && failure.message.starts_with(FILL_FAILED) => {
                 eprintln!("gpuckpt: {failure}; CRIU reads it instead");
                 orders.fills = false;
@@ -187,9 +243,7 @@ fn start_tree(plan: &Plan, job: &Restore) -> Result<(Parent, bool), Failure> {
             }
             Err(failure) => return Err(failure),
         }
-    };
-    manifest.members.iter().for_each(|member| knock(&member.socket));
-    Ok((parent, orders.has_namespace))
+    }
 }
 
 /// Where a failed resume has left the processes no longer holds.

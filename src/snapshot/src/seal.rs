@@ -22,6 +22,21 @@ pub(crate) fn as_action_script() -> Option<io::Result<()>> {
     Some(if is_due { seal(Target(root), folder.as_ref()) } else { Ok(()) })
 }
 
+/// Notes and copies the files that a dumped `tree` uses, while that stands still.
+pub(crate) fn save_files(
+    tree: &[Target],
+    top: &OpenFolder,
+    manifest: &mut Manifest,
+) -> io::Result<()> {
+    manifest.shared_files = shared_files::find(tree);
+    shared_files::save(&manifest.shared_files, &top.folder(Folder::SHM)?)?;
+    // In a container that ends with the server, the command does not outlive the dump.
+    shared_files::remove_links(&manifest.shared_files);
+    manifest.outer_files =
+        outer_files::save(&Folder(top.pinned_path()), manifest, &top.folder(Folder::FILES)?)?;
+    Ok(())
+}
+
 fn seal(root: Target, path: &Path) -> io::Result<()> {
     let top = OpenFolder::open(path)?;
     let mut manifest = Manifest::read(top.file(Folder::DRAFT)?)?;
@@ -29,12 +44,7 @@ fn seal(root: Target, path: &Path) -> io::Result<()> {
     if root.own_name()?.0 == Target(std::process::id()).own_name()?.0 {
         manifest.ids = tree.iter().flat_map(|process| process.threads()).map(|id| id.0).collect();
     }
-    manifest.shared_files = shared_files::find(&tree);
-    shared_files::save(&manifest.shared_files, &top.folder(Folder::SHM)?)?;
-    // In a container that ends with the server, the command does not outlive the dump.
-    shared_files::remove_links(&manifest.shared_files);
-    manifest.outer_files =
-        outer_files::save(&Folder(top.pinned_path()), &manifest, &top.folder(Folder::FILES)?)?;
+    save_files(&tree, &top, &mut manifest)?;
     manifest.files = checksums::list(&top, &manifest)?;
     manifest.write_draft(&top)?;
     let criu = top.folder(Folder::CRIU)?;

@@ -5,7 +5,7 @@
 
 use crate::{Folder, links::links};
 use gpuckpt_host::{OpenFolder, Target};
-use rustix::fs::{AtFlags, linkat};
+use rustix::fs::{AtFlags, linkat, makedev};
 use serde::{Deserialize, Serialize};
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -31,9 +31,19 @@ type FileId = (u64, u64);
 
 /// The files in `/dev/shm` that a process has open or mapped.
 fn used_by(process: Target) -> impl Iterator<Item = FileId> {
-    let all = links(process, "fd").chain(links(process, "map_files"));
-    let shared = all.filter(|link| link.to.starts_with(SHM));
-    shared.filter_map(|link| fs::metadata(link.path).ok()).map(|file| (file.dev(), file.ino()))
+    let open = links(process, "fd").filter(|link| link.to.starts_with(SHM));
+    let open = open.filter_map(|link| fs::metadata(link.path).ok()).map(|it| (it.dev(), it.ino()));
+    // To follow a link in `map_files` takes a capability.
+    let maps = fs::read(process.path("maps")).unwrap_or_default();
+    open.chain(Vec::from_iter(String::from_utf8_lossy(&maps).lines().filter_map(mapped_file)))
+}
+
+/// A line of `maps` reads `RANGE MODE OFFSET MAJOR:MINOR INODE PATH`.
+fn mapped_file(line: &str) -> Option<FileId> {
+    let mut words = line.split_whitespace().skip(3);
+    let ((major, minor), inode) = (words.next()?.split_once(':')?, words.next()?.parse().ok()?);
+    let [major, minor] = [major, minor].map(|number| u32::from_str_radix(number, 16).ok());
+    words.next()?.starts_with(SHM).then_some((makedev(major?, minor?), inode))
 }
 
 /// Those that the `tree` uses.

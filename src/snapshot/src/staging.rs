@@ -97,25 +97,23 @@ impl Staging {
     pub fn folder(&self) -> Folder {
         Folder(self.path.join(SNAPSHOT))
     }
+}
 
-    fn is_needed(&self) -> bool {
-        let needs_it = |process: &Target| match process.is_stopped() {
-            true => true,
-            false => Client::new(process.0).status().map_or(process.is_alive(), |now| {
-                now.phase.is_some()
-                    || now.image_files.iter().any(|file| Path::new(file).starts_with(&self.path))
-            }),
-        };
-        Target::with_descendants(&self.root.into_iter().collect())
-            .iter()
-            .filter(|it| it.is_served())
-            .any(needs_it)
-    }
+/// Whether a process of the tree may need a file in this `folder` to resume.
+pub fn has_images_in(root: Target, folder: &Path) -> bool {
+    let needs_it = |process: &Target| match process.is_stopped() {
+        true => true,
+        false => Client::new(process.0).status().map_or(process.is_alive(), |now| {
+            now.phase.is_some()
+                || now.image_files.iter().any(|file| Path::new(file).starts_with(folder))
+        }),
+    };
+    Target::with_descendants(&[root].into()).iter().filter(|it| it.is_served()).any(needs_it)
 }
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        if !self.is_needed() {
+        if !self.root.is_some_and(|root| has_images_in(root, &self.path)) {
             let _ = umount2(&self.folder().0, MntFlags::MNT_DETACH);
             let _ = fs::remove_dir_all(&self.path);
         }

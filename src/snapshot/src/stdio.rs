@@ -22,14 +22,14 @@ const TERMINALS: [&str; 3] = ["/dev/pts/", "/dev/tty", "/dev/console"];
 /// One standard stream that leads out.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Outlet {
-    descriptor: u8,
+    pub descriptor: u8,
     /// CRIU's name for the open file.
     pub name: String,
 }
 
-/// Notes the root's outlets, and returns CRIU's options for the dump.
+/// Notes the root's outlets, and returns the names of those that the dump must take as external.
 pub(crate) fn find(root: Target, tree: &[Target], manifest: &mut Manifest) -> Vec<String> {
-    let mut options = Vec::new();
+    let mut externals = Vec::new();
     // One socket may serve as all three, and is then to be an output.
     for mut descriptor in [2, 1, 0] {
         let path = root.path(&format!("fd/{descriptor}"));
@@ -46,22 +46,34 @@ pub(crate) fn find(root: Target, tree: &[Target], manifest: &mut Manifest) -> Ve
             (text, Some(format!("unix[{}]", file.ino())))
         } else if text.starts_with("pipe:") && !has_both_ends(tree, &link) {
             (text, None)
+        } else if let Some(mount) =
+            foreign_mount(root, descriptor).filter(|_| text.starts_with('/'))
+        {
+            let name = format!("file[{mount:x}:{:x}]", file.ino());
+            (name.clone(), Some(name))
         } else if kind.is_file() && file.nlink() > 0 && descriptor > 0 {
             (text.trim_start_matches('/').into(), None)
         } else {
             continue;
         };
         if manifest.outlets.iter().all(|known| known.name != name) {
-            options.extend(external.map(|name| format!("--external={name}")));
+            externals.extend(external);
             manifest.outlets.push(Outlet { descriptor, name });
         }
     }
-    options
+    externals
 }
 
-/// CRIU's options for a restore, which then hands on its own standard streams.
-pub(crate) fn inherit(outlets: &[Outlet]) -> impl Iterator<Item = String> {
-    outlets.iter().map(|outlet| format!("--inherit-fd=fd[{}]:{}", outlet.descriptor, outlet.name))
+/// The id of the mount that a descriptor's file is on, if that is not among the process's own. So it is with a
+/// log that a container's runtime has opened.
+fn foreign_mount(process: Target, descriptor: u8) -> Option<u32> {
+    let info = fs::read_to_string(process.path(&format!("fdinfo/{descriptor}"))).ok()?;
+    let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"))?.trim();
+    let mounts = fs::read(process.path("mountinfo")).ok()?;
+    let is_own =
+        String::from_utf8_lossy(&mounts).lines().any(|it| it.split(' ').next() == Some(id));
+    let is_deleted = fs::metadata(process.path(&format!("fd/{descriptor}"))).ok()?.nlink() == 0;
+    (!is_own && !is_deleted).then(|| id.parse().ok())?
 }
 
 /// Opens this process's stdout and stderr again, in the mount namespace that it has just made. CRIU could not

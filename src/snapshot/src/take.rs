@@ -1,8 +1,8 @@
 //! `gpuckpt snapshot`.
 
 use crate::{
-    CarryOut, Folder, Launch, Machine, Manifest, cannot, connections,
-    criu::{self, Criu},
+    Broker, CarryOut, Folder, Launch, Machine, Manifest, cannot, connections,
+    criu::{self, Criu, DUMP_OPTIONS},
     criu_images::Images,
     driver_sockets,
     manifest::{Member, VERSION},
@@ -10,7 +10,10 @@ use crate::{
 };
 use gpuckpt_control::{Client, socket_name};
 use gpuckpt_host::{OpenFolder, Target, random_id};
-use gpuckpt_protocol::{Failure, Request, State, Status, Suspend};
+use gpuckpt_protocol::{
+    Failure, Request, State, Status, Suspend,
+    broker::{Ask, Dump},
+};
 use nix::{
     sys::signal::{SigSet, Signal, kill},
     unistd::Pid,
@@ -23,9 +26,6 @@ use std::{
     thread,
     time::{Duration, Instant, UNIX_EPOCH},
 };
-
-/// CRIU keeps a deleted file that is still open, up to this size.
-const GHOST_LIMIT: &str = "--ghost-limit=1G";
 
 /// How long a killed server may take to give its memory back.
 const END_LIMIT: Duration = Duration::from_secs(30);
@@ -60,6 +60,8 @@ pub struct Take<'a> {
     pub machine: Machine,
     /// How to suspend and resume.
     pub carry_out: CarryOut<'a>,
+    /// Who runs CRIU, if this process may not. It has lent the folder, and seals the snapshot later.
+    pub broker: Option<&'a Broker>,
 }
 
 /// Takes a snapshot, and also returns what could keep it from being restored. After a failure, the tree is as
@@ -71,7 +73,8 @@ pub fn take(job: &Take) -> Result<(Manifest, Vec<String>), Failure> {
     let monitors = monitors::among(tree.iter().copied().filter(|other| !pids.contains(&other.0)))?;
     obstacles::check(&tree, &[&pids[..], &monitors].concat())?;
     connections::must_be_saved(job.root, &tree)?;
-    let criu = Criu::find()?;
+    let dumper =
+        job.broker.map_or_else(|| Criu::find().map(Dumper::Own), |it| Ok(Dumper::Broker(it)))?;
     // A lock that is held for good is met here, while the server still runs.
     criu::take_lock()?;
     let mut manifest = describe(job, &monitors).map_err(cannot("look at", job.root.path("")))?;
@@ -81,7 +84,7 @@ pub fn take(job: &Take) -> Result<(Manifest, Vec<String>), Failure> {
     let _ = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]).thread_block();
     let saved = leave_the_gpu(job, &pids, &monitors, &mut manifest)
         .and_then(|()| obstacles::check(&tree, &[]))
-        .and_then(|()| dump(job, &place, &criu, &tree, &mut manifest));
+        .and_then(|()| dump(job, &place, &dumper, &tree, &mut manifest));
     let kept = saved.and_then(|()| match job.afterwards {
         Afterwards::Stops(keep) => keep(&manifest),
         _ => Ok(()),
@@ -166,6 +169,7 @@ fn describe(job: &Take, monitors: &[u32]) -> io::Result<Manifest> {
         shared_files: Vec::new(),
         outer_files: Vec::new(),
         files: Vec::new(),
+        is_a_containers: false,
     })
 }
 
@@ -212,34 +216,71 @@ fn leave_the_gpu(
     pids.iter().try_for_each(|pid| step_aside(pid).map(drop))
 }
 
+/// Who runs CRIU.
+enum Dumper<'a> {
+    Own(Criu),
+    Broker(&'a Broker),
+}
+
 fn dump(
+    job: &Take,
+    place: &Place,
+    dumper: &Dumper,
+    tree: &[Target],
+    manifest: &mut Manifest,
+) -> Result<(), Failure> {
+    let externals = stdio::find(job.root, tree, manifest);
+    manifest.saves_tcp = connections::must_be_saved(job.root, tree)?;
+    let _lock = criu::take_lock()?;
+    match dumper {
+        Dumper::Own(criu) => dump_here(job, place, criu, tree, externals, manifest),
+        Dumper::Broker(broker) => {
+            let order = Dump { root: job.root.0, saves_tcp: manifest.saves_tcp, externals };
+            let dumped = broker.ask(&Ask::Dump(order), None).and_then(|_| {
+                let tree = Vec::from_iter(Target::with_descendants(&[job.root].into()));
+                seal::save_files(&tree, &place.top, manifest)
+                    .and_then(|()| manifest.write_draft(&place.top))
+                    .map_err(|error| {
+                        Failure::refusal(format!("cannot save the server's files: {error}"))
+                    })
+            });
+            if dumped.is_err() || matches!(job.afterwards, Afterwards::Runs) {
+                go_on(job.root);
+            }
+            dumped
+        }
+    }
+    .inspect_err(|_| shared_files::remove_links(&shared_files::find(tree)))
+}
+
+fn dump_here(
     job: &Take,
     place: &Place,
     criu: &Criu,
     tree: &[Target],
+    externals: Vec<String>,
     manifest: &mut Manifest,
 ) -> Result<(), Failure> {
-    let (folder, externals) = (&job.folder, stdio::find(job.root, tree, manifest));
-    manifest.saves_tcp = connections::must_be_saved(job.root, tree)?;
+    let folder = &job.folder;
     manifest.driver_sockets = driver_sockets::find(tree);
     manifest.write_draft(&place.top).map_err(cannot("write to", &folder.0))?;
     let images = place.criu.pinned_path();
     let work = tempfile::tempdir().map_err(cannot("make a folder in", std::env::temp_dir()))?;
-    let mut command = criu.command("dump", &images, manifest, work.path());
+    let mut command = criu.command("dump", &images, manifest.saves_tcp, work.path());
     command
-        .args(["--tree", &job.root.0.to_string(), "--link-remap", "--skip-in-flight", GHOST_LIMIT])
+        .args(["--tree", &job.root.0.to_string()])
+        .args(DUMP_OPTIONS)
+        .args(manifest.shell_job.then_some("--shell-job"))
         .args(match job.afterwards {
             Afterwards::Runs => Some("--leave-running"),
             Afterwards::Ends => None,
             Afterwards::Stops(_) => Some("--leave-stopped"),
         })
-        .args(externals)
+        .args(externals.iter().map(|name| format!("--external={name}")))
         .stdout(Stdio::null())
         .stderr(Stdio::piped());
     seal::arrange(&mut command, job.root, folder);
-    let _lock = criu::take_lock()?;
-    criu.run(&mut command, &images, work.path())
-        .inspect_err(|_| shared_files::remove_links(&shared_files::find(tree)))?;
+    criu.run(&mut command, &images, work.path())?;
     *manifest = folder.read()?;
     Ok(())
 }

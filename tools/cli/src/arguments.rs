@@ -1,8 +1,9 @@
 //! The command line.
 
 use crate::{
+    containers::{CdiArguments, PluginArguments},
     snapshots::arguments::{
-        RepoArguments, RestoreArguments, Room, RunArguments, SnapshotArguments,
+        Keeping, RepoArguments, RestoreArguments, Room, RunArguments, SnapshotArguments,
     },
     values::{DeviceMap, Pids, address, device_map, path, pid, pids, size, timeout, url},
 };
@@ -130,6 +131,10 @@ pub enum Command {
     },
     /// Share the GPUs between the programs that run with GPUCKPT_SHARE=1, and reach into containers
     Daemon(DaemonArguments),
+    /// Write a CDI spec that brings gpuckpt into unchanged container images
+    Cdi(CdiArguments),
+    /// Offer the kubelet shares of the GPUs, as the resource gpuckpt.io/gpu-share
+    DevicePlugin(PluginArguments),
     /// Show who holds each GPU, who waits, and the daemon's latest moves
     Top {
         /// Print it once, also on a terminal
@@ -168,6 +173,10 @@ pub enum Command {
     Parent,
     #[command(name = crate::snapshots::run::reaper::COMMAND, hide = true)]
     Reaper { root: u32 },
+    #[command(name = crate::snapshots::broker::COMMAND, hide = true)]
+    Broker(Keeping),
+    #[command(name = crate::containers::hook::COMMAND, hide = true)]
+    CdiHook,
 }
 
 #[derive(Args)]
@@ -184,6 +193,8 @@ pub struct DaemonArguments {
     /// Run no keeper, which takes about 400 MiB of each GPU and makes resumes quicker
     #[arg(long)]
     pub no_keeper: bool,
+    #[command(flatten)]
+    pub keeping: Keeping,
 }
 
 #[derive(Args)]

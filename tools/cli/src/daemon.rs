@@ -2,24 +2,28 @@
 
 use crate::{
     arguments::DaemonArguments,
-    metrics, nvml,
+    installation, metrics, nvml,
     service::{allow_all_descriptors, become_a_service, runtime_folder},
+    snapshots::{arguments::Keeping, broker, repo},
 };
 use axum::{
     Router,
     http::{StatusCode, header},
     routing::get,
 };
+use gpuckpt_repo::Place;
+use gpuckpt_snapshot::check_criu;
 use rustix::process::geteuid;
 use std::{
     convert::Infallible,
+    ffi::OsString,
     io,
     net::{SocketAddr, TcpListener},
     thread,
 };
 
 pub fn run(
-    DaemonArguments { turn, host_budget, metrics, no_keeper }: DaemonArguments,
+    DaemonArguments { turn, host_budget, metrics, no_keeper, keeping }: DaemonArguments,
 ) -> Result<Infallible, String> {
     become_a_service()?;
     allow_all_descriptors();
@@ -35,9 +39,32 @@ pub fn run(
         turn,
         host_budget,
         keeper: (!no_keeper).then(|| vec!["keeper".into()]),
+        broker: broker_words(&keeping)?,
         list_cards: nvml::list_cards,
         list_gpus: nvml::list_gpus,
     })
+}
+
+/// The arguments of a broker, if it is to have any. Fails at once for what each of them would fail for.
+fn broker_words(keeping: &Keeping) -> Result<Option<Vec<OsString>>, String> {
+    let Keeping { repo: Some(place), caching, pod_logs } = keeping else { return Ok(None) };
+    check_criu()
+        .and_then(|_| installation::criu_plugin())
+        .map_err(|why| format!("--repo takes snapshots, but {why}"))?;
+    broker::make_cache(keeping).map_err(|it| it.to_string())?;
+    // A bucket may be out of reach for now, and the cache then serves.
+    if !matches!(place, Place::Url(_)) {
+        repo::open(place, true, false).map_err(|it| it.to_string())?;
+    }
+    let mut words = vec![broker::COMMAND.into(), format!("--repo={place}").into()];
+    words.extend(caching.cache_limit.map(|limit| format!("--cache-limit={limit}").into()));
+    words.extend([
+        "--cache".into(),
+        caching.cache.clone().into(),
+        "--pod-logs".into(),
+        pod_logs.into(),
+    ]);
+    Ok(Some(words))
 }
 
 fn serve_metrics(address: SocketAddr) -> io::Result<()> {

@@ -21,6 +21,17 @@ pub fn library() -> Result<PathBuf, String> {
     find(SHIM).map_err(|why| format!("{why}; set GPUCKPT_LIB to its path"))
 }
 
+/// The plugin that confines CRIU to a container.
+pub fn criu_plugin() -> Result<PathBuf, String> {
+    find(gpuckpt_snapshot::container::PLUGIN)
+}
+
+/// The folder that holds the Python package for containers, with its entry points.
+pub fn python_packages() -> Result<PathBuf, String> {
+    let file = find("python/gpuckpt.dist-info/entry_points.txt")?;
+    Ok(file.ancestors().nth(2).unwrap_or(&file).into())
+}
+
 /// The folder of the simulated driver.
 pub fn simulated_driver() -> Result<PathBuf, String> {
     find("sim/nvidia-smi").map(|file| file.with_file_name(""))

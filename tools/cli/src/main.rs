@@ -2,6 +2,7 @@
 
 mod arguments;
 mod changes;
+mod containers;
 mod daemon;
 mod demo;
 mod doctor;
@@ -83,7 +84,7 @@ fn execute(command: Command, is_json: bool, ending: &mut Ending) -> Result<Outpu
     let refusal = |error: anyhow::Error| Failure::refusal(error.to_string());
     match command {
         Command::Run(arguments) if arguments.named.repo.is_some() => {
-            std::process::exit(snapshots::run::run(&arguments)?.into())
+            std::process::exit(snapshots::run::run(Box::leak(arguments.into()))?.into())
         }
         Command::Run(arguments) => Err(Failure::refusal(launch::exec(&arguments))),
         Command::Suspend { targets, leaving } => {
@@ -136,6 +137,16 @@ fn execute(command: Command, is_json: bool, ending: &mut Ending) -> Result<Outpu
             serve::run(&file).map(|()| "stopped".to_owned().into()).map_err(Failure::refusal)
         }
         Command::Daemon(arguments) => match daemon::run(arguments).map_err(Failure::refusal)? {},
+        Command::Cdi(arguments) => {
+            containers::cdi::run(arguments).map_err(|error| Failure::refusal(format!("{error:#}")))
+        }
+        Command::CdiHook => {
+            containers::hook::run();
+            std::process::exit(0)
+        }
+        Command::DevicePlugin(arguments) => {
+            match containers::run_plugin(arguments).map_err(Failure::refusal)? {}
+        }
         Command::Top { once } => top::run(once || is_json).map_err(Failure::refusal),
         Command::Guardian { words } => {
             let code = gpuckpt_host::be_guardian(&words).map_err(|error| refusal(error.into()))?;
@@ -155,6 +166,10 @@ fn execute(command: Command, is_json: bool, ending: &mut Ending) -> Result<Outpu
         Command::Completions { shell } => Ok(arguments::completions(shell).into()),
         Command::Reaper { root } => {
             snapshots::run::reaper::be_reaper(gpuckpt_host::Target(root));
+            std::process::exit(0)
+        }
+        Command::Broker(keeping) => {
+            snapshots::broker::run(&keeping);
             std::process::exit(0)
         }
         Command::Parent => std::process::exit(gpuckpt_snapshot::be_parent().into()),

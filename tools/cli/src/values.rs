@@ -59,6 +59,7 @@ pub fn source(text: OsString) -> Result<Source, &'static str> {
 pub fn place() -> impl TypedValueParser<Value = Place> {
     OsStringValueParser::new().try_map(|text| match text.to_str().filter(|it| it.contains("://")) {
         Some(text) => url(text).map(Place::Url).or(Err("expected a folder, or s3://BUCKET/PREFIX")),
+        None if text.to_str().is_some_and(|it| units::clean(it) == "daemon") => Ok(Place::Daemon),
         None => absolute(text).map(Place::Folder),
     })
 }
@@ -119,6 +120,32 @@ pub struct Pids(pub Vec<u32>);
 
 pub fn pids(text: &str) -> Result<Pids, &'static str> {
     units::unquote(text).split(',').map(pid).collect::<Result<_, _>>().map(Pids)
+}
+
+/// How many containers may have one GPU.
+pub fn shares(text: &str) -> Result<u32, &'static str> {
+    let shares = units::clean(text).parse().ok().filter(|count| (1..=1000).contains(count));
+    shares.ok_or("expected a number from 1 to 1000")
+}
+
+/// A part of a CDI device's name.
+pub fn cdi_name(text: &str) -> Result<String, &'static str> {
+    let (name, is_edge) = (units::unquote(text), |it: char| it.is_ascii_alphanumeric());
+    let is_name = name.len() <= 63
+        && name.starts_with(is_edge)
+        && name.ends_with(is_edge)
+        && name.chars().all(|it| is_edge(it) || "-_.".contains(it));
+    is_name
+        .then(|| name.into())
+        .ok_or("expected up to 63 letters and digits, with '-', '_' or '.' between them")
+}
+
+pub fn cdi_kind(text: &str) -> Result<String, &'static str> {
+    let parts = units::unquote(text).split_once('/');
+    let kind = parts.and_then(|(vendor, class)| {
+        Some([cdi_name(vendor).ok()?, cdi_name(class).ok()?].join("/"))
+    });
+    kind.ok_or("expected VENDOR/CLASS, such as nvidia.com/gpu")
 }
 
 pub fn size(text: &str) -> Result<u64, String> {

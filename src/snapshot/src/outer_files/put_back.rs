@@ -14,7 +14,7 @@ use std::{
     fs::{self, File, Permissions},
     io::{self, Read, Seek, SeekFrom},
     os::{
-        fd::AsRawFd,
+        fd::{AsRawFd, OwnedFd},
         unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     },
     path::{Path, PathBuf},
@@ -207,8 +207,8 @@ fn free_name(path: &Path, word: &str) -> PathBuf {
 }
 
 impl StandIn {
-    /// Opens it, and returns the option with which CRIU inherits that.
-    pub fn open(&self, manifest: &Manifest) -> io::Result<(File, String)> {
+    /// Opens it for CRIU to inherit, and returns it after CRIU's name for the old one.
+    pub fn open(&self, manifest: &Manifest) -> io::Result<(String, OwnedFd)> {
         let file = match self.opened {
             Some((flags, position)) => {
                 let flags = OFlags::from_bits_retain(flags);
@@ -226,7 +226,6 @@ impl StandIn {
         };
         fcntl_setfd(&file, FdFlags::empty())?;
         let name = self.path.strip_prefix("/").unwrap_or(&self.path).display();
-        let option = format!("--inherit-fd=fd[{}]:{name}", file.as_raw_fd());
-        Ok((file, option))
+        Ok((name.to_string(), file.into()))
     }
 }

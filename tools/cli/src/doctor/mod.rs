@@ -1,5 +1,6 @@
 //! `gpuckpt doctor`: what this machine offers, what to expect of it, and how to mend what it lacks.
 
+mod container;
 mod gpus;
 mod host;
 
@@ -54,6 +55,13 @@ impl Finding {
 pub fn examine() -> (Output, bool) {
     let (mut findings, gpus) = gpus::examine();
     findings.extend(host::examine(gpus.iter().map(|gpu| gpu.bytes).max().unwrap_or(0)));
+    if container::is_in_one() {
+        let own = container::examine();
+        // The daemon then brings its own CRIU.
+        let has_snapshots = own.iter().any(|it| it.check == "snapshots" && it.level == Level::Ok);
+        findings.retain(|it| !(has_snapshots && it.check == "CRIU"));
+        findings.extend(own);
+    }
     let line = |Finding { check, level, found, fix }: &Finding| {
         let fix = fix.as_ref().map(|fix| format!("\n{:27}fix: {}", "", plain(fix)));
         let level = json!(level);

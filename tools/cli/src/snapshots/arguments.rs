@@ -51,7 +51,7 @@ pub struct RunArguments {
 /// A name in a repository.
 #[derive(Args, Clone)]
 pub struct Named {
-    /// A repository of snapshots: a folder, or s3://BUCKET/PREFIX
+    /// A repository of snapshots: a folder, s3://BUCKET/PREFIX, or in an unprivileged container `daemon`
     #[arg(long, value_name = "PLACE", value_parser = place(), requires = "name")]
     pub repo: Option<Place>,
     /// The snapshots' name there
@@ -76,6 +76,19 @@ pub struct Caching {
     /// How much those from repositories may take there [default: half of the file system]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub cache_limit: Option<u64>,
+}
+
+/// How the daemon keeps the snapshots of containers.
+#[derive(Args)]
+pub struct Keeping {
+    /// Take and restore snapshots for unprivileged containers, in this folder or s3://BUCKET/PREFIX
+    #[arg(long, value_name = "PLACE", value_parser = place())]
+    pub repo: Option<Place>,
+    #[command(flatten)]
+    pub caching: Caching,
+    /// The kubelet's folder of the pods' logs, whose names tell each pod's namespace
+    #[arg(long, value_name = "DIR", value_parser = path(), default_value = "/var/log/pods")]
+    pub pod_logs: PathBuf,
 }
 
 #[derive(Args, Clone)]

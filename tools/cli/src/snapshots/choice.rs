@@ -7,7 +7,7 @@ use super::{
 use crate::progress::show_bytes;
 use gpuckpt_protocol::{ErrorKind, Failure};
 use gpuckpt_repo::{Cache, Checkout, Key, Missing, Place, Repository};
-use gpuckpt_snapshot::{Difference, Folder, Manifest, Restore, Restored};
+use gpuckpt_snapshot::{Difference, Folder, Manifest, Plan, Restore, Restored};
 use std::{cmp::Reverse, sync::mpsc, thread, time::Duration};
 
 /// How long a repository may take to answer, if the cache could do without it.
@@ -27,7 +27,9 @@ pub struct Wish<'a> {
 }
 
 pub struct Chosen {
-    pub key: Key,
+    pub id: String,
+    /// How messages name it.
+    pub label: String,
     pub restored: Restored,
     pub fetched_bytes: u64,
 }
@@ -47,26 +49,37 @@ pub enum Miss {
 pub fn restore_newest(wish: &Wish, job: &Restore) -> Result<Chosen, Miss> {
     let (place, name) = wish.named.get().expect("the caller has a repository");
     let cache = repo::open_cache(wish.caching, place).map_err(Miss::Trouble)?;
-    let (repository, history) = look(place, name, wish, &cache)?;
+    let (repository, history) =
+        look((place, name), wish.named.trust_others, wish.is_strict, &cache)?;
     let keys = repo::select(history, place, name, wish.id).map_err(Miss::Nothing)?;
+    let snapshots = keys.iter().map(|key| (key.id.clone(), repo::date(key))).collect();
+    newest_that_fits(snapshots, wish, |id| {
+        let key = keys.iter().rfind(|key| key.id == id).expect("the id is one of theirs");
+        let checkout = Checkout::open(&cache, repository.as_ref(), key)
+            .map_err(|error| (Miss::Trouble(cannot("read it")(error)), false))?;
+        let restored = restore_or_repair(&checkout, wish, job);
+        restored
+            .map(|it| (it, checkout.fetched_bytes()))
+            .map_err(|it| (it, checkout.has_met_damage()))
+    })
+}
+
+/// `snapshots` has at least one id and date, the oldest first. An `attempt` gives the bytes that it has fetched, or
+/// whether the snapshot is damaged.
+pub fn newest_that_fits(
+    snapshots: Vec<(String, String)>,
+    wish: &Wish,
+    attempt: impl Fn(&str) -> Result<(Restored, u64), (Miss, bool)>,
+) -> Result<Chosen, Miss> {
     let (mut misses, mut tries) = (Vec::<Miss>::new(), 0);
-    for key in keys.into_iter().rev() {
-        let label = format!("snapshot {} of {}", key.short_id(), repo::date(&key));
-        let checkout = Checkout::open(&cache, repository.as_ref(), &key)
-            .map_err(cannot("read it"))
-            .map_err(Miss::Trouble);
-        let mut is_damaged = false;
-        let restore = |it: Checkout| {
-            let restored =
-                restore_or_repair(&it, wish, job).inspect_err(|_| is_damaged = it.has_met_damage());
-            Ok((restored?, it.fetched_bytes()))
-        };
-        match checkout.and_then(restore) {
+    for (id, date) in snapshots.into_iter().rev() {
+        let label = format!("snapshot {id:.12} of {date}");
+        match attempt(&id) {
             Ok((restored, fetched_bytes)) => {
                 tell(&misses);
-                return Ok(Chosen { key, restored, fetched_bytes });
+                return Ok(Chosen { id, label, restored, fetched_bytes });
             }
-            Err(miss) => {
+            Err((miss, is_damaged)) => {
                 if let Miss::Trouble(it) = &miss {
                     let is_final = is_the_machines(it) || (wish.is_strict && !is_damaged);
                     tries += if is_final { MAX_TRIES } else { 1 };
@@ -124,25 +137,21 @@ fn is_the_machines(failure: &Failure) -> bool {
 }
 
 /// The repository and the name's history. If a bucket does not answer, the cache's own history.
-fn look(
-    place: &Place,
-    name: &str,
-    wish: &Wish,
+pub fn look(
+    (place, name): (&Place, &str),
+    trust_others: bool,
+    is_strict: bool,
     cache: &Cache,
 ) -> Result<(Option<Repository>, Vec<Key>), Miss> {
     let ((sender, answer), asked) = (mpsc::channel(), (place.clone(), name.to_owned()));
-    let trust_others = wish.named.trust_others;
     thread::spawn(move || {
         let opened = Repository::open(&asked.0, false, trust_others);
         sender.send(
             opened.and_then(|repository| Ok((repository.history(Some(&asked.1))?, repository))),
         )
     });
-    let cached = if matches!(place, Place::Url(_)) && !wish.is_strict {
-        cache.history(name)
-    } else {
-        Vec::new()
-    };
+    let cached =
+        if matches!(place, Place::Url(_)) && !is_strict { cache.history(name) } else { Vec::new() };
     let answer = answer.recv_timeout(if cached.is_empty() { Duration::MAX } else { PATIENCE });
     match answer.unwrap_or_else(|_| Err(anyhow::anyhow!("it has not answered in {PATIENCE:?}"))) {
         Ok((history, repository)) => {
@@ -189,27 +198,11 @@ fn restore(checkout: &Checkout, wish: &Wish, job: &Restore) -> Result<Restored, 
         (Folder(checkout.folder()), |error| Miss::Trouble(cannot("fetch it")(error)));
     // No checksum in the snapshot covers the manifest, so the record's hash checks it each time.
     checkout.fill(|path| path == Folder::MANIFEST, &|_, _| {}).map_err(trouble)?;
-    let difference = (wish.differs)(&folder.read().map_err(Miss::Trouble)?);
-    // A job that had not been preempted would go on with its old script too.
-    if let Some(difference) = difference.filter(|it| !(wish.is_strict && *it == Difference::Script))
-    {
-        let miss = if difference == Difference::Command { Miss::Unrelated } else { Miss::Unsure };
-        return Err(miss(Failure::refusal(difference.to_string())));
-    }
-    let judged = |failure: Failure| {
-        if failure.kind == Some(ErrorKind::InvalidValue) {
-            Miss::Nothing(failure)
-        } else {
-            Miss::Trouble(failure)
-        }
-    };
-    gpuckpt_snapshot::check_machine(&folder, job).map_err(judged)?;
+    must_be_the_commands(&folder, wish, job)?;
     if !checkout.is_whole() {
         checkout.fill(Folder::is_for_the_check, &|_, _| {}).map_err(trouble)?;
     }
-    // A file that is missing may only not be mounted yet.
-    let plan = gpuckpt_snapshot::check(&folder, job)
-        .map_err(|it| if wish.is_strict { Miss::Trouble(it) } else { judged(it) })?;
+    let plan = plan_for(&folder, wish, job)?;
     checkout.begin().map_err(trouble)?;
     if checkout.is_whole() {
         return gpuckpt_snapshot::restore(&plan, job, None).map_err(Miss::Trouble);
@@ -226,4 +219,32 @@ fn restore(checkout: &Checkout, wish: &Wish, job: &Restore) -> Result<Restored, 
         let restored = gpuckpt_snapshot::restore(&plan, job, Some(arrival));
         restored.inspect_err(|_| checkout.cancel()).map_err(Miss::Trouble)
     })
+}
+
+/// Fails unless the snapshot is of this command on this kind of machine. It reads only the manifest.
+pub fn must_be_the_commands(folder: &Folder, wish: &Wish, job: &Restore) -> Result<(), Miss> {
+    let difference = (wish.differs)(&folder.read().map_err(Miss::Trouble)?);
+    // A job that had not been preempted would go on with its old script too.
+    if let Some(difference) = difference.filter(|it| !(wish.is_strict && *it == Difference::Script))
+    {
+        let miss = if difference == Difference::Command { Miss::Unrelated } else { Miss::Unsure };
+        return Err(miss(Failure::refusal(difference.to_string())));
+    }
+    gpuckpt_snapshot::check_machine(folder, job).map_err(judged)
+}
+
+pub fn plan_for(folder: &Folder, wish: &Wish, job: &Restore) -> Result<Plan, Miss> {
+    // A file that is missing may only not be mounted yet.
+    gpuckpt_snapshot::check(folder, job).map_err(if wish.is_strict {
+        Miss::Trouble
+    } else {
+        judged
+    })
+}
+
+fn judged(failure: Failure) -> Miss {
+    match failure.kind {
+        Some(ErrorKind::InvalidValue) => Miss::Nothing(failure),
+        _ => Miss::Trouble(failure),
+    }
 }

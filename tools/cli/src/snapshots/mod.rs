@@ -1,6 +1,7 @@
 //! The commands that take, keep and restore snapshots.
 
 pub mod arguments;
+pub mod broker;
 mod choice;
 mod namespace;
 pub mod push;

@@ -9,7 +9,7 @@ use super::{
 use crate::{Output, nvml, progress, service, values::Source};
 use gpuckpt_host::{OpenFolder, Target, locks, open_output, random_id};
 use gpuckpt_protocol::{Failure, Replica, Request};
-use gpuckpt_snapshot::{CarryOut, Folder, Restore, Restored, other_writer};
+use gpuckpt_snapshot::{CarryOut, Ending, Folder, Restore, Restored, other_writer};
 use serde_json::json;
 use std::{
     fs::File,
@@ -56,13 +56,9 @@ pub fn run(arguments: RestoreArguments) -> Result<(Output, Target), Failure> {
                 differs: &|_| None,
                 is_strict: false,
             };
-            let Chosen { key, restored, fetched_bytes } =
+            let Chosen { id, restored, fetched_bytes, .. } =
                 restore_newest(&wish, &job).map_err(|it| it.failure().clone())?;
-            (
-                restored,
-                json!({ "id": key.id, "fetched_bytes": fetched_bytes }),
-                format!(" {}", key.short_id()),
-            )
+            (restored, json!({ "id": id, "fetched_bytes": fetched_bytes }), format!(" {id:.12}"))
         }
     };
     let (pid, seconds) = (restored.pid, start.elapsed().as_secs_f64());
@@ -71,7 +67,8 @@ pub fn run(arguments: RestoreArguments) -> Result<(Output, Target), Failure> {
     json["processes"] = json!(restored.members);
     let place = if restored.has_namespace { ", in a new pid namespace" } else { "" };
     let text = format!("restored{of} as {pid} in {seconds:.3} s{place}");
-    Ok((Output { text, json }, Target(restored.parent.id())))
+    let Ending::Parent(parent) = restored.ending else { unreachable!("no broker was asked") };
+    Ok((Output { text, json }, Target(parent.id())))
 }
 
 /// A restore onto the GPUs that the snapshot had, whose server gets `output` as its stdout and stderr.
@@ -96,7 +93,15 @@ pub fn prepare<'a>(
     // Other processes' allocations heed a resume only once the folder is there.
     let _ = service::runtime_folder().map(|folder| locks::make_runtime_folder(&folder));
     let (machine, output) = (nvml::machine()?, [stdout?, stderr?]);
-    Ok(Restore { machine, device_map: Vec::new(), library: None, replica, output, carry_out })
+    Ok(Restore {
+        machine,
+        device_map: Vec::new(),
+        library: None,
+        replica,
+        output,
+        carry_out,
+        broker: None,
+    })
 }
 
 fn from_source(source: Source, cache: &Path, job: &Restore) -> Result<Restored, Failure> {

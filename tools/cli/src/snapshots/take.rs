@@ -43,6 +43,7 @@ pub fn run(arguments: &SnapshotArguments) -> Result<Output, Failure> {
         discard: arguments.discard,
         machine: nvml::machine()?,
         carry_out: &|request: &Request, pids: &[u32]| carry_out(request, pids, None),
+        broker: None,
     };
     match arguments.named.get() {
         Some((place, name)) => to_repository(job, arguments, (place, name), start),
@@ -55,14 +56,14 @@ fn interrupts() -> SigSet {
 }
 
 /// Also returns the warnings, which it has shown.
-fn take(job: &Take) -> Result<(Manifest, Vec<String>), Failure> {
+pub fn take_and_warn(job: &Take) -> Result<(Manifest, Vec<String>), Failure> {
     gpuckpt_snapshot::take(job)
         .inspect(|(_, warnings)| warnings.iter().for_each(|it| say(format!("warning: {it}"))))
 }
 
 fn to_folder(job: &Take, arguments: &SnapshotArguments, start: Instant) -> Result<Output, Failure> {
     spare_the_runtime_folder(&job.folder.0);
-    let ((manifest, warnings), pid) = (take(job)?, arguments.pid);
+    let ((manifest, warnings), pid) = (take_and_warn(job)?, arguments.pid);
     let (folder, seconds) = (job.folder.0.display().to_string(), start.elapsed().as_secs_f64());
     let outcome = match job.members.iter().any(Status::awaits_a_resume) {
         _ if !arguments.leave_running => "it has ended",
@@ -92,14 +93,10 @@ fn to_repository(
     let afterwards =
         if arguments.leave_running { Afterwards::Runs } else { Afterwards::Stops(&store) };
     let (job, stall_start) = (Take { folder: staging.folder(), afterwards, ..job }, Instant::now());
-    let taken = take(&job);
+    let taken = take_and_warn(&job);
     let stalled_seconds = stall_start.elapsed().as_secs_f64();
-    let suspended =
-        Vec::from_iter(job.members.iter().filter(|it| it.awaits_a_resume()).map(|it| it.pid));
-    if !suspended.is_empty() && (arguments.leave_running || taken.is_err()) {
-        // Its image has gone to the staging folder, which it should not depend on.
-        let spill = Suspend { keep_context: true, spill: true, ..Suspend::default() };
-        let _ = carry_out(&Request::Suspend(spill), &suspended, None);
+    if arguments.leave_running || taken.is_err() {
+        keep_images_elsewhere(&job.members);
     }
     let (manifest, warnings) = taken?;
     let outcome = if !arguments.leave_running {
@@ -110,7 +107,8 @@ fn to_repository(
     } else {
         store(&manifest)
             .map_err(|it| Failure::refusal(format!("{it}. The server is as it was")))?;
-        let state = if suspended.is_empty() { "runs on" } else { "is still suspended" };
+        let is_suspended = job.members.iter().any(Status::awaits_a_resume);
+        let state = if is_suspended { "is still suspended" } else { "runs on" };
         format!("it {state}, and was held up for {stalled_seconds:.3} s")
     };
     let stored = stored.get().expect("one of the two ways has stored it");
@@ -149,8 +147,18 @@ fn to_repository(
     Ok(Output { text, json })
 }
 
+/// The images of `members` that were suspended have gone to the staging folder, which they should not depend on.
+pub fn keep_images_elsewhere(members: &[Status]) {
+    let suspended =
+        Vec::from_iter(members.iter().filter(|it| it.awaits_a_resume()).map(|it| it.pid));
+    if !suspended.is_empty() {
+        let spill = Suspend { keep_context: true, spill: true, ..Suspend::default() };
+        let _ = carry_out(&Request::Suspend(spill), &suspended, None);
+    }
+}
+
 /// Keeps the newest `count` of the manifest's lineage. Other commands and machines may need the rest.
-fn prune(
+pub fn prune(
     repository: &Repository,
     name: &str,
     manifest: &Manifest,

@@ -2,6 +2,7 @@
 //!
 //! The server has a session of its own, so a signal to this process's group reaches it only through here.
 
+mod by_daemon;
 pub mod reaper;
 mod supervisor;
 
@@ -11,8 +12,9 @@ use super::{
     choice::{Chosen, Miss, Wish, restore_newest},
     repo, restore, say,
 };
+use gpuckpt_host::Target;
 use gpuckpt_protocol::{Failure, Request};
-use gpuckpt_snapshot::{Launch, check_criu, this_program};
+use gpuckpt_snapshot::{Ending, Launch, check_criu, this_program};
 use reaper::Reaper;
 use rustix::process::Pid;
 use std::{
@@ -30,25 +32,41 @@ const PROBE_PAUSE: Duration = Duration::from_millis(250);
 const ROOM_LIMIT: Duration = Duration::from_secs(30);
 
 /// Returns the server's exit code.
-pub fn run(arguments: &RunArguments) -> Result<u8, Failure> {
+pub fn run(arguments: &'static RunArguments) -> Result<u8, Failure> {
     let launch = Launch::new(&arguments.command, &arguments.replica.env, &arguments.match_env);
-    let (restored, (sender, events)) = (restore(arguments, &launch)?, mpsc::channel());
-    let awaits_readiness = restored.is_none() && prepare_snapshots(arguments, sender.clone())?;
-    supervisor::pass_signals_to(sender).map_err(|error| cannot("handle signals")(error.into()))?;
-    let (root, child) = match restored {
-        Some(Chosen { restored, .. }) => (restored.pid, Pid::from_child(&restored.parent)),
+    let asks_the_daemon = by_daemon::is_needed(&arguments.named);
+    let restored = restore(arguments, &launch, asks_the_daemon)?;
+    let (sender, events) = mpsc::channel();
+    let awaits_readiness =
+        restored.is_none() && prepare_snapshots(arguments, asks_the_daemon, sender.clone())?;
+    supervisor::pass_signals_to(sender.clone())
+        .map_err(|error| cannot("handle signals")(error.into()))?;
+    let (root, child) = match restored.map(|it| (it.restored.pid, it.restored.ending)) {
+        Some((root, Ending::Parent(parent))) => (root, Pid::from_child(&parent)),
+        Some((root, Ending::Pipe(pipe))) => {
+            supervisor::pass_exit_code_to(sender.clone(), pipe, Target(root));
+            (root, Pid::from_raw(root.cast_signed()).expect("no process has pid 0"))
+        }
         None => {
+            if asks_the_daemon {
+                by_daemon::skip_the_first_pids();
+            }
             start_plainly(arguments).map_err(|error| cannot("start the command")(error.into()))?
         }
     };
     let _reaper = Reaper::start(root).inspect_err(|error| {
         say(format!("warning: the server would outlive this command: {error}"))
     });
-    Ok(Supervisor::new(arguments, launch, root, child).run(&events, awaits_readiness))
+    let by_daemon = asks_the_daemon.then_some(sender);
+    Ok(Supervisor::new(arguments, launch, (root, child), by_daemon).run(&events, awaits_readiness))
 }
 
 /// `None` if the command is to be started. It says which, and why.
-fn restore(arguments: &RunArguments, launch: &Launch) -> Result<Option<Chosen>, Failure> {
+fn restore(
+    arguments: &RunArguments,
+    launch: &Launch,
+    asks_the_daemon: bool,
+) -> Result<Option<Chosen>, Failure> {
     let (start, RunArguments { named, caching, command, replica, .. }) =
         (Instant::now(), arguments);
     let carry_out = |request: &Request, pids: &[u32]| carry_out(request, pids, Some(ROOM_LIMIT));
@@ -61,14 +79,15 @@ fn restore(arguments: &RunArguments, launch: &Launch) -> Result<Option<Chosen>, 
         differs: &|manifest| manifest.differs_from(command, launch),
         is_strict,
     };
-    match job.map_err(Miss::Trouble).and_then(|job| restore_newest(&wish, &job)) {
+    let restore = |job| match asks_the_daemon {
+        true => by_daemon::restore_newest(&wish, job),
+        false => restore_newest(&wish, &job),
+    };
+    match job.map_err(Miss::Trouble).and_then(restore) {
         Ok(chosen) => {
-            let (id, date, pid) =
-                (chosen.key.short_id(), repo::date(&chosen.key), chosen.restored.pid);
+            let (label, pid) = (&chosen.label, chosen.restored.pid);
             let seconds = start.elapsed().as_secs_f64();
-            say(format!(
-                "restored snapshot {id} of {date}, the newest that fits, as {pid} in {seconds:.3} s"
-            ));
+            say(format!("restored {label}, the newest that fits, as {pid} in {seconds:.3} s"));
             Ok(Some(chosen))
         }
         // A job that started afresh would write over its logs, and soon have --keep remove its progress.
@@ -87,9 +106,14 @@ fn restore(arguments: &RunArguments, launch: &Launch) -> Result<Option<Chosen>, 
 }
 
 /// Fails for a job that could never be saved. Returns whether `events` will get an [`Event::Ready`].
-fn prepare_snapshots(arguments: &RunArguments, events: Sender<Event>) -> Result<bool, Failure> {
+fn prepare_snapshots(
+    arguments: &RunArguments,
+    asks_the_daemon: bool,
+    events: Sender<Event>,
+) -> Result<bool, Failure> {
     let RunArguments { named, snapshot_when_ready, snapshot_every, .. } = arguments;
-    if let (Some((place, _)), Some(_)) = (named.get(), snapshot_every) {
+    // The daemon has been asked for the job's history, and has answered.
+    if let (Some((place, _)), Some(_), false) = (named.get(), snapshot_every, asks_the_daemon) {
         check_criu()
             .map_err(|why| Failure::refusal(format!("the job could not be saved: {why}")))?;
         repo::open(place, true, named.trust_others)?;

@@ -1,5 +1,7 @@
-//! Stays beside a server: passes signals on, and has its snapshots taken, each by a `gpuckpt snapshot`.
+//! Stays beside a server: passes signals on, and has its snapshots taken, each by a `gpuckpt snapshot`, or
+//! by a thread that asks the daemon.
 
+use super::by_daemon;
 use crate::snapshots::{arguments::RunArguments, carry_out, say};
 use gpuckpt_control::{Absence, Client, ClientError};
 use gpuckpt_coordinator::{Choice, choose};
@@ -14,7 +16,7 @@ use signal_hook::{
     iterator::{SignalsInfo, exfiltrator::WithRawSiginfo},
 };
 use std::{
-    io::{self, Write},
+    io::{self, PipeReader, Read, Write},
     os::unix::process::CommandExt,
     process::{Command, Stdio},
     sync::mpsc::{Receiver, Sender},
@@ -27,12 +29,17 @@ const FIRST_TRIES: u32 = 3;
 const RETRY: Duration = Duration::from_secs(1);
 /// How long it tries to resume a server that a snapshot has left suspended.
 const REVIVAL_LIMIT: Duration = Duration::from_secs(600);
+const KILLED: u8 = 128 + libc::SIGKILL as u8;
 const TERMINATED: u8 = 128 + SIGTERM as u8;
 
 pub enum Event {
     /// With whether a terminal has sent it, which means it for the whole job.
     Signal(i32, bool),
     Ready,
+    /// A root that the daemon has restored has ended, with this code.
+    Ended(u8),
+    /// Whether a snapshot through the daemon has succeeded.
+    Taken(bool),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,16 +50,18 @@ enum Purpose {
     Last,
 }
 
-pub struct Supervisor<'a> {
-    arguments: &'a RunArguments,
+pub struct Supervisor {
+    arguments: &'static RunArguments,
     launch: Launch,
     /// The top of the server's tree.
     root: u32,
     /// The root, or the parent of a restored one, which passes signals on and ends as it does.
     child: Pid,
     exit_code: Option<u8>,
-    /// The snapshot that is being taken, and the one that is next.
-    taking: Option<(Pid, Purpose)>,
+    /// Where a thread that has asked the daemon for a snapshot reports, if that is how they are taken.
+    by_daemon: Option<Sender<Event>>,
+    /// The snapshot that is being taken, with any process that does that, and the one that is next.
+    taking: Option<(Option<Pid>, Purpose)>,
     next: Option<(Instant, Purpose)>,
     /// Its processes that use CUDA and were running when that snapshot began.
     running: Vec<u32>,
@@ -69,10 +78,35 @@ pub fn pass_signals_to(events: Sender<Event>) -> io::Result<()> {
     Ok(())
 }
 
-impl<'a> Supervisor<'a> {
-    pub fn new(arguments: &'a RunArguments, launch: Launch, root: u32, child: Pid) -> Self {
+/// The `pipe` of a parent that has been killed gives no code, and its tree is then ended too.
+pub fn pass_exit_code_to(events: Sender<Event>, mut pipe: PipeReader, root: Target) {
+    thread::spawn(move || {
+        let mut code = [KILLED];
+        let _ = pipe.read_exact(&mut code).inspect_err(|_| gpuckpt_snapshot::end(root));
+        events.send(Event::Ended(code[0]))
+    });
+}
+
+impl Supervisor {
+    pub fn new(
+        arguments: &'static RunArguments,
+        launch: Launch,
+        (root, child): (u32, Pid),
+        by_daemon: Option<Sender<Event>>,
+    ) -> Self {
         let (exit_code, taking, next, running, is_terminating) = Default::default();
-        Self { arguments, launch, root, child, exit_code, taking, next, running, is_terminating }
+        Self {
+            arguments,
+            launch,
+            root,
+            child,
+            by_daemon,
+            exit_code,
+            taking,
+            next,
+            running,
+            is_terminating,
+        }
     }
 
     /// Returns the server's exit code. If it `awaits_readiness`, its start is over only after an [`Event::Ready`].
@@ -102,6 +136,12 @@ impl<'a> Supervisor<'a> {
                 }
                 Ok(Event::Signal(SIGCHLD, _)) | Err(_) => {}
                 Ok(Event::Signal(signal, is_for_all)) => self.forward(signal, is_for_all),
+                Ok(Event::Ended(code)) => self.note_the_end(code),
+                Ok(Event::Taken(has_succeeded)) => {
+                    if let Some((_, purpose)) = self.taking.take() {
+                        self.conclude(purpose, has_succeeded);
+                    }
+                }
                 Ok(Event::Ready) if self.is_terminating => {}
                 Ok(Event::Ready) => self.next = Some((Instant::now(), Purpose::First(FIRST_TRIES))),
             }
@@ -127,18 +167,31 @@ impl<'a> Supervisor<'a> {
             let code =
                 status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
             if pid == self.child {
-                // After SIGTERM, that code says that the last snapshot is stored.
-                let is_unsaved = |code: u8| self.is_terminating && code == TERMINATED;
-                self.exit_code = self
-                    .exit_code
-                    .or(code.map(|code| if is_unsaved(code as u8) { 1 } else { code as u8 }));
-            } else if let Some((_, purpose)) = self.taking.take_if(|(taker, _)| *taker == pid) {
+                code.into_iter().for_each(|code| self.note_the_end(code as u8));
+            } else if let Some((_, purpose)) = self.taking.take_if(|(taker, _)| *taker == Some(pid))
+            {
                 self.conclude(purpose, code == Some(0));
             }
         }
     }
 
-    fn take(&mut self, purpose: Purpose) {
+    fn note_the_end(&mut self, code: u8) {
+        // After SIGTERM, that code says that the last snapshot is stored.
+        let is_unsaved = self.is_terminating && code == TERMINATED;
+        self.exit_code.get_or_insert(if is_unsaved { 1 } else { code });
+    }
+
+    /// Returns the process that takes it, or `None` for a thread.
+    fn start_taking(&self, purpose: Purpose) -> io::Result<Option<Pid>> {
+        if let Some(events) = self.by_daemon.clone() {
+            let (arguments, launch, root) =
+                (self.arguments, self.launch.clone(), Target(self.root));
+            let take = move || {
+                let taken = by_daemon::take(arguments, &launch, root, purpose == Purpose::Last);
+                events.send(Event::Taken(taken.map(say).map_err(say).is_ok()))
+            };
+            return thread::Builder::new().spawn(take).map(|_| None);
+        }
         let RunArguments { named, caching, keep, discard, .. } = self.arguments;
         let (place, name) = named.get().expect("it has a repository");
         let mut command = Command::new(this_program());
@@ -159,6 +212,10 @@ impl<'a> Supervisor<'a> {
             .stdin(Stdio::null())
             .stdout(io::stderr())
             .process_group(0);
+        command.spawn().map(|taker| Some(Pid::from_child(&taker)))
+    }
+
+    fn take(&mut self, purpose: Purpose) {
         let members = choose(&[self.root], Choice::Trees);
         if purpose == Purpose::Periodic
             && matches!(members, Err((_, ClientError::Absent(Absence::NoCuda))))
@@ -168,10 +225,10 @@ impl<'a> Supervisor<'a> {
         let members = members.unwrap_or_default();
         self.running = members.iter().filter(|it| !it.awaits_a_resume()).map(|it| it.pid).collect();
         self.next = None;
-        match command.spawn() {
-            Ok(taker) => self.taking = Some((Pid::from_child(&taker), purpose)),
+        match self.start_taking(purpose) {
+            Ok(taker) => self.taking = Some((taker, purpose)),
             Err(error) => {
-                say(format!("cannot start `gpuckpt snapshot`: {error}"));
+                say(format!("cannot start a snapshot: {error}"));
                 self.conclude(purpose, false);
             }
         }

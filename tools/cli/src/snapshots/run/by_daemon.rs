@@ -1,0 +1,172 @@
+//! The restore and the snapshots of a `gpuckpt run` that may not run CRIU, and asks the daemon's broker.
+
+use crate::{
+    nvml,
+    processes::failure,
+    service,
+    snapshots::{
+        arguments::{Named, RunArguments},
+        carry_out,
+        choice::{Chosen, Miss, Wish, must_be_the_commands, newest_that_fits, plan_for},
+        say,
+        take::{keep_images_elsewhere, take_and_warn},
+    },
+};
+use gpuckpt_control::daemon::Channel;
+use gpuckpt_coordinator::{Choice, choose};
+use gpuckpt_host::Target;
+use gpuckpt_protocol::{
+    ErrorKind, Failure, Request,
+    broker::{Answer, Ask},
+    units::Bytes,
+};
+use gpuckpt_repo::Place;
+use gpuckpt_snapshot::{
+    Afterwards, Broker, Launch, Lent, Manifest, Restore, Restored, Take, has_images_in,
+};
+use rustix::thread::{CapabilitySet, capabilities, gettid};
+use std::{
+    cell::OnceCell,
+    sync::Mutex,
+    thread,
+    time::{Duration, Instant},
+};
+
+/// How long it waits for a daemon that is being restarted or upgraded.
+const DAEMON_LIMIT: Duration = Duration::from_secs(30);
+/// A server starts above this pid. The first processes of a later container then leave its pids free.
+const FIRST_PID: i32 = 1024;
+
+/// The folders of earlier snapshots, in which a server that could not be resumed has its only images.
+static NEEDED: Mutex<Vec<Lent>> = Mutex::new(Vec::new());
+
+/// Whether the daemon is to be asked. The kernel gives no pid for a daemon outside the caller's container.
+pub fn is_needed(named: &Named) -> bool {
+    let is_in_a_container = || {
+        let daemon = Channel::dial(&service::runtime_folder().ok()?).and_then(|it| it.peer());
+        daemon.ok().map(|it| it.pid() == 0)
+    };
+    let may_run_criu =
+        capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::SYS_ADMIN));
+    matches!(named.repo, Some(Place::Daemon))
+        || (!may_run_criu && is_in_a_container() == Some(true))
+}
+
+pub fn connect(named: &Named) -> Result<Broker, Failure> {
+    let (place, name) = named.get().expect("it has a repository");
+    let (folder, start) = (service::runtime_folder().map_err(Failure::refusal)?, Instant::now());
+    let broker = loop {
+        match Broker::dial(&folder) {
+            Err(failure)
+                if failure.kind == Some(ErrorKind::NotReady)
+                    && gpuckpt_control::daemon::has_been_started(&folder)
+                    && start.elapsed() < DAEMON_LIMIT =>
+            {
+                thread::sleep(Duration::from_millis(100))
+            }
+            dialled => break dialled?,
+        }
+    };
+    let repo = (!matches!(place, Place::Daemon)).then(|| place.to_string());
+    broker.ask(&Ask::Name { name: name.into(), repo }, None).map(|_| broker)
+}
+
+/// Uses up the container's first pids. Only a privileged process could skip them.
+pub fn skip_the_first_pids() {
+    let next = || thread::Builder::new().spawn(|| gettid().as_raw_pid()).ok()?.join().ok();
+    while next().is_some_and(|id| id < FIRST_PID) {}
+}
+
+pub fn restore_newest(wish: &Wish, job: Restore) -> Result<Chosen, Miss> {
+    let broker = connect(wish.named).map_err(Miss::Trouble)?;
+    let job = Restore { broker: Some(&broker), ..job };
+    let history = broker.ask(&Ask::History { is_strict: wish.is_strict }, None);
+    match history.map_err(Miss::Trouble)? {
+        Answer::History(snapshots) if !snapshots.is_empty() => {
+            newest_that_fits(snapshots, wish, |id| match restore(&broker, id, wish, &job) {
+                Ok(restored) => Ok((restored, 0)),
+                Err(miss) => Err((miss, broker.has_met_damage())),
+            })
+        }
+        _ => Err(Miss::Nothing(Failure::refusal(format!(
+            "{} has no snapshot of {:?} in this container's scope",
+            Place::Daemon,
+            wish.named.name.as_deref().unwrap_or_default()
+        )))),
+    }
+}
+
+fn restore(broker: &Broker, id: &str, wish: &Wish, job: &Restore) -> Result<Restored, Miss> {
+    // A job whose rights have changed must not start afresh unnoticed.
+    let refused = |it: Failure| match it.kind {
+        Some(ErrorKind::InvalidValue) => Miss::Unsure(it),
+        _ => Miss::Trouble(it),
+    };
+    let lent = broker.borrow(&Ask::Open { id: id.into() }).map_err(refused)?;
+    must_be_the_commands(&lent.folder(), wish, job)?;
+    let plan = plan_for(&lent.folder(), wish, job)?;
+    let fetch = |repair| broker.ask(&Ask::Fetch { repair }, None).map_err(Miss::Trouble);
+    fetch(false)?;
+    gpuckpt_snapshot::restore(&plan, job, None).or_else(|failure| {
+        // The cache is not synced, so a power cut can have damaged it.
+        if failure.kind.is_some() || !matches!(fetch(true)?, Answer::Fetched(1..)) {
+            return Err(Miss::Trouble(failure));
+        }
+        say("warning: the cache's copy was damaged, and has been repaired");
+        gpuckpt_snapshot::restore(&plan, job, None).map_err(Miss::Trouble)
+    })
+}
+
+/// Takes a snapshot, after which the server has ended if it `is_the_last`. Returns a line for the user.
+pub fn take(
+    arguments: &RunArguments,
+    launch: &Launch,
+    root: Target,
+    is_the_last: bool,
+) -> Result<String, Failure> {
+    let (start, broker, stored) = (Instant::now(), connect(&arguments.named)?, OnceCell::new());
+    let members = choose(&[root.0], Choice::Trees).map_err(|(pid, error)| failure(pid, error))?;
+    let lent = broker.borrow(&Ask::Stage)?;
+    let store = |_: &Manifest| {
+        broker.ask(&Ask::Store { keep: arguments.keep }, None).map(|it| _ = stored.set(it))
+    };
+    let job = Take {
+        root,
+        members,
+        folder: lent.folder(),
+        afterwards: if is_the_last { Afterwards::Stops(&store) } else { Afterwards::Runs },
+        launch: Some(launch.clone()),
+        discard: arguments.discard,
+        machine: nvml::machine()?,
+        carry_out: &|request: &Request, pids: &[u32]| carry_out(request, pids, None),
+        broker: Some(&broker),
+    };
+    let (stall_start, taken) = (Instant::now(), take_and_warn(&job));
+    let stalled = stall_start.elapsed().as_secs_f64();
+    if is_the_last && taken.is_ok() {
+        gpuckpt_snapshot::end(root);
+    } else {
+        keep_images_elsewhere(&job.members);
+    }
+    let mut needed = NEEDED.lock().expect("nothing panics with it");
+    needed.push(lent);
+    needed.retain(|it| has_images_in(root, &it.folder().0));
+    let (manifest, _) = taken?;
+    if !is_the_last {
+        store(&manifest)
+            .map_err(|it| Failure::refusal(format!("{it}. The server is as it was")))?;
+    }
+    let Some(Answer::Stored { id, bytes, new_bytes }) = stored.get() else {
+        return Err(Failure::refusal("the daemon's answer is of the wrong kind"));
+    };
+    let (seconds, new, all) = (start.elapsed().as_secs_f64(), Bytes(*new_bytes), Bytes(*bytes));
+    let outcome = if is_the_last {
+        "it has ended".into()
+    } else {
+        format!("it was held up for {stalled:.3} s")
+    };
+    Ok(format!(
+        "the daemon has saved {} as {id:.12} in {seconds:.3} s, with {new} new of {all}; {outcome}",
+        root.0
+    ))
+}
