@@ -1,0 +1,51 @@
+# A job that goes on where it was after a preemption, with no checkpoint code of its own.
+# The chart needs snapshots.enabled=true, and a repository that every node reaches.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: run-17}
+spec:
+  accessModes: [ReadWriteMany]
+  resources: {requests: {storage: 100Gi}}
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: run-17}
+spec:
+  backoffLimit: 3
+  # The next pod must not start before the last snapshot is stored.
+  podReplacementPolicy: Failed
+  podFailurePolicy:
+    rules:
+      - {action: Ignore, onPodConditions: [{type: DisruptionTarget}]}
+      - {action: Ignore, onExitCodes: {operator: In, values: [143]}}
+  template:
+    spec:
+      restartPolicy: Never
+      # The last snapshot is taken and stored within this.
+      terminationGracePeriodSeconds: 300
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        fsGroup: 1000
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: train
+          image: docker.io/pytorch/pytorch:2.11.0-cuda13.0-cudnn9-runtime
+          command: [gpuckpt, run, --repo=daemon, --name=run-17, --snapshot-every=10m, --keep=2, --]
+          args: [python, train.py]
+          workingDir: /work
+          env:
+            - {name: GPUCKPT_NAME, value: run-17}
+            - {name: HOME, value: /work}
+            - {name: USER, value: trainer}
+          # The memory also holds a snapshot while that is taken.
+          resources:
+            limits: {gpuckpt.io/gpu-share: 1, memory: 192Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: work, mountPath: /work}
+      volumes:
+        - {name: work, persistentVolumeClaim: {claimName: run-17}}
