@@ -14,6 +14,7 @@ import cloudpickle
 import pytest
 
 from tests import floats, sharing, support
+from tests.containers import Runtimes
 from tests.servers import Servers, criu_works
 from tools.devkit import product, s3
 from tools.devkit.cuda import Cuda, GiB, MiB
@@ -207,6 +208,17 @@ def servers(tmp_path):
         pytest.skip("this needs root, and CRIU 4 on the PATH or in GPUCKPT_CRIU")
     with Servers(tmp_path) as servers:
         yield servers
+
+
+@pytest.fixture
+def runtimes(public, monkeypatch):
+    """Its containers, and programs that start after this fixture, share the simulated cards."""
+    if os.geteuid() or not all(map(shutil.which, ("runc", "podman"))):
+        pytest.skip("this needs root, runc and podman")
+    monkeypatch.setenv("GPUCKPT_RUNTIME_DIR", str(public / "runtime"))
+    monkeypatch.setenv("SIMCUDA_CARDS", str(public / "cards"))
+    with Runtimes(public, public / "cards") as runtimes:
+        yield runtimes
 
 
 @pytest.fixture(scope="session")
