@@ -13,6 +13,7 @@ from pathlib import Path
 
 from bench import (
     cold_start,
+    containers,
     cycles,
     discard,
     disk,
@@ -38,7 +39,7 @@ from tools.devkit.cuda import Cuda, CudaError
 SECTIONS: dict[str, Mapping[str, Callable[[Path, cycles.Json], None]]] = {
     "engines": engines.ROWS,
     "switching": switching.ROWS,
-    "starts": engine_starts.ROWS,
+    "starts": {**engine_starts.ROWS, **containers.ROWS},
     "throughput": throughput.ROWS,
 }
 # The simulated driver is enough for these.
@@ -86,7 +87,7 @@ def main() -> None:
         parser.error(f"no row {', '.join(sorted(unknown))}; there are {', '.join(known)}")
     missing = set(engines.ROWS) - set(engines.installed())
     missing |= {*switching.ROWS, *throughput.ROWS} if "vllm" in missing else set()
-    missing |= {row for row in engine_starts.ROWS if row.partition("_")[0] in missing}
+    missing |= {row for row in SECTIONS["starts"] if row.partition("_")[0] in missing}
     if absent := missing & set(arguments.rows):
         parser.error(f"{', '.join(sorted(absent))} is not installed")
     if arguments.cycles < 2 or arguments.stock_cycles < 0:

@@ -11,6 +11,8 @@ WAYS = {
     "cold": "A cold disk",
     "warm": "The page cache",
     "staged": "Staged in the keeper",
+    "on_host": "`gpuckpt run --repo` on the host",
+    "in_container": "The same through the daemon, in a container",
 }
 
 

@@ -25,7 +25,9 @@ HOST_MIB, LINK_BYTES_PER_SECOND, SAMPLES = 3072, 40 * MiB, 3
 
 
 @contextlib.contextmanager
-def running(words: Sequence[object], log: Path, **variables: object) -> Iterator[Any]:
+def running(
+    words: Sequence[object], log: Path, launcher: Sequence[str] = (), **variables: object
+) -> Iterator[Any]:
     """`gpuckpt run` with these words, which ends with the block."""
     variables = {
         "PYTHONPATH": product.python_path(),
@@ -34,7 +36,7 @@ def running(words: Sequence[object], log: Path, **variables: object) -> Iterator
     }
     with log.open("a") as output:
         process = subprocess.Popen(
-            [product.COMMAND, "run", *map(str, words)],
+            [*launcher, product.COMMAND, "run", *map(str, words)],
             env=product.environment(False, **variables),
             start_new_session=True,
             stdin=subprocess.DEVNULL,
@@ -78,7 +80,7 @@ def training_snapshots() -> Json:
         return ["--", *module, TRAINING_BYTES, TRAINING_STEPS, 1, folder / name]
 
     def longest_pause(name: str, take: Callable[[int], object], **variables: object) -> float:
-        with running(["--no-io-uring", *train(name)], log, **variables) as process:
+        with running(["--no-io-uring", *train(name)], log, (), **variables) as process:
             await_lines(process, folder / name, 20)
             take(process.pid)
             await_lines(process, folder / name, TRAINING_STEPS)
