@@ -11,7 +11,8 @@ import pytest
 from tests.containers import DOCKERS_CAPABILITIES, PORT, PYTHON, USER, output_of, server
 from tests.servers import await_steps, criu_works, hold, undisturbed_losses
 from tests.support import complaint, eventually, flip_a_bit
-from tools.devkit.product import gpuckpt
+from tools.devkit import job, namespaces
+from tools.devkit.product import descendants, gpuckpt
 from tools.devkit.services import Daemon
 
 pytestmark = pytest.mark.sim
@@ -134,6 +135,22 @@ def test_a_tree_with_semaphores_and_inner_connections_comes_back_with_its_exit_c
     assert second.process.wait(30) == 42
 
 
+def test_a_log_that_the_runtime_has_opened_is_new_in_each_copy(
+    runtimes, broker, servers, tmp_path, monkeypatch
+):
+    """runc gives a container pipes, unless it is detached."""
+    (empty := tmp_path / "empty").mkdir()
+    monkeypatch.chdir(empty)
+    options = {"launcher": namespaces.LAUNCHER, "options": [*RUN[2:], "--snapshot-every=1h"]}
+    first = servers.start_job(losses := tmp_path / "losses", 3, **options)
+    os.kill(descendants(first.pid)[1], signal.SIGTERM)
+    assert first.process.wait(60) == 143, first.lines()
+    hold(losses, 99)
+    second = servers.launch(job.command(losses, 20), **options)
+    assert second.process.wait(60) == 0 and "restored" in second.lines()[0], second.lines()
+    assert second.lines()[1:] == ["finished"] and not [*empty.iterdir()]
+
+
 def test_a_damaged_cache_is_repaired(runtimes, broker):
     saved(runtimes)
     for _ in range(2):
@@ -154,7 +171,6 @@ def with_a_group(config):
         ({"user": 0}, {}, "another user"),
         ({"change": with_a_group}, {}, "other groups"),
         ({"capabilities": ["NET_RAW"]}, {}, "other capabilities"),
-        ({}, {"denied": ["chmod"]}, "another seccomp profile"),
     ],
 )
 def test_a_snapshot_with_more_rights_than_the_container_is_neither_restored_nor_shown(
@@ -171,6 +187,27 @@ print(ask(ask="fetch", repair=False), ask([1], ask="restore"))
 """
     said = output_of(runtimes.runc(PYTHON, "-c", CLIENT + asks, devices=["scope-a"], **new))
     assert said.startswith("1\n") and said.count("'failed'") == 2
+
+
+def test_a_server_keeps_its_own_seccomp_filter_and_has_each_new_containers(runtimes, broker):
+    script = """
+import ctypes, os, threading, time
+from tools.devkit.cuda import Cuda
+def report():
+    libc = ctypes.CDLL(None)
+    while not time.sleep(0.05):
+        results = libc.getsid(0), libc.getpriority(0, 0), libc.syscall(425, 1, bytes(120))
+        os.write(1, f"getsid, getpriority, io_uring: {[it >= 0 for it in results]}\\n".encode())
+Cuda().start()
+threading.Thread(target=report).start()
+"""
+    line = [*RUN, "--snapshot-every=1h", "--", PYTHON, "-c", script]
+    for turn, denied in enumerate(["getsid", "getpriority", "getsid"]):
+        container = runtimes.runc(*line, denied=[denied])
+        container.await_line("restored snapshot" if turn else "starting the command")
+        container.await_line(str([denied != "getsid", denied != "getpriority", False]))
+        os.kill(container.pid, signal.SIGTERM)
+        assert container.process.wait(60) == 143, container.said()
 
 
 def test_a_name_counts_only_in_the_containers_scope(runtimes, broker, snapshots):

@@ -116,7 +116,9 @@ impl Broker {
             for outlet in &manifest.outlets {
                 let stream = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()]
                     [usize::from(outlet.descriptor.min(2))];
-                files.push((outlet.name.clone(), stream.try_clone_to_owned()?));
+                for name in outlet.names() {
+                    files.push((name.into(), stream.try_clone_to_owned()?));
+                }
             }
             shared_files::restore(&manifest.shared_files, folder)?;
             io::Result::Ok((files, terminal, io::pipe()?))

@@ -134,10 +134,12 @@ pub(crate) struct Run {
 pub(crate) struct Images(pub PathBuf);
 
 impl Images {
+    pub const MAGIC_BYTES: usize = 8;
+
     fn messages(&self, name: &str) -> io::Result<Vec<Vec<u8>>> {
         let (bytes, mut messages) = (fs::read(self.0.join(name))?, Vec::new());
         let cut_short = || io::Error::other(format!("{name} is cut short"));
-        let mut rest = bytes.get(8..).ok_or_else(cut_short)?;
+        let mut rest = bytes.get(Self::MAGIC_BYTES..).ok_or_else(cut_short)?;
         while !rest.is_empty() {
             let (len, after) = rest.split_first_chunk().ok_or_else(cut_short)?;
             let message;

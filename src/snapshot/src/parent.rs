@@ -118,7 +118,12 @@ impl Orders {
             .args(["--restore-detached", "--pidfile"])
             .arg(&pid_file)
             .args(manifest.shell_job.then_some("--shell-job"))
-            .args(manifest.outlets.iter().map(|it| inherit(it.descriptor.into(), &it.name)));
+            .args(
+                manifest
+                    .outlets
+                    .iter()
+                    .flat_map(|it| it.names().map(|name| inherit(it.descriptor.into(), name))),
+            );
         let terminal = manifest.terminal.then(|| Terminal::open(manifest.shell_job)).transpose();
         let terminal = terminal.map_err(cannot("open", "/dev/ptmx"))?.map(|(ours, theirs)| {
             command.stdin(theirs);

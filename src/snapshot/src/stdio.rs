@@ -27,6 +27,15 @@ pub(crate) struct Outlet {
     pub name: String,
 }
 
+impl Outlet {
+    /// The names under which a restore inherits its replacement. CRIU opens an external file again and compares
+    /// its size, unless it finds it under the name that it takes for its path, which lacks the first byte.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let as_path = self.name.starts_with("file[").then(|| &self.name[1..]);
+        [&*self.name].into_iter().chain(as_path)
+    }
+}
+
 /// Notes the root's outlets, and returns the names of those that the dump must take as external.
 pub(crate) fn find(root: Target, tree: &[Target], manifest: &mut Manifest) -> Vec<String> {
     let mut externals = Vec::new();

@@ -60,19 +60,18 @@ pub(super) struct Confined<'a> {
 }
 
 impl<'a> Confined<'a> {
-    /// Of the machine's files, a dump can write only to its `images` and its working folder.
+    /// The folder of the `images` must be a detached mount.
     pub fn new(
         (caller, workshop): (&'a Caller, &Workshop),
         action: &str,
-        images: &Path,
+        images: OwnedFd,
         saves_tcp: bool,
     ) -> Result<Self, Failure> {
         let (criu, credentials) = (Criu::find()?, &caller.rights.credentials);
         let prepare = || {
             let work = tempfile::tempdir_in(&workshop.path)?;
             chown(&work, Some(credentials.user), Some(credentials.group))?;
-            let passed =
-                [kernel::detach(images, action == "dump")?, kernel::detach(work.path(), true)?];
+            let passed = [images, kernel::detach(work.path(), true)?];
             let [images, inner] =
                 passed.each_ref().map(|it| format!("/proc/self/fd/{}", it.as_raw_fd()));
             let mut command = criu.command(action, images.as_ref(), saves_tcp, inner.as_ref());

@@ -5,7 +5,12 @@
 //! snapshot/   what is stored: CRIU's images, which the container can never write, and links to those files
 //! ```
 
-use super::{Caller, Workshop, confined::Confined, kernel};
+use super::{
+    Caller, Workshop,
+    confined::Confined,
+    kernel,
+    seccomp::{self, Filters},
+};
 use crate::{
     Folder, Manifest, cannot, checksums,
     criu::DUMP_OPTIONS,
@@ -75,13 +80,19 @@ impl<'a> Draft<'a> {
             return Err(Failure::refusal(format!("{name:?} is no standard stream")));
         }
         let driver_sockets = driver_sockets::find(&caller.tree_of(order.root)?);
-        let mut criu = Confined::new(self.place, "dump", &images.0, order.saves_tcp)?;
+        let folder = kernel::detach(&images.0, true).map_err(cannot("use", &images.0))?;
+        let mut criu = Confined::new(self.place, "dump", folder, order.saves_tcp)?;
         criu.command
             .args(["--tree", &order.root.to_string(), "--leave-stopped"])
             .args(DUMP_OPTIONS);
         criu.command.args(order.externals.iter().map(|name| format!("--external={name}")));
         criu.run(&images.0, None)?;
-        caller.rights.must_cover(&images)?;
+        let mut filters = Filters::read(&images).map_err(cannot("read", &images.0))?;
+        caller.rights.must_cover(&images, &filters)?;
+        filters.leave_out(&caller.rights.filters);
+        filters
+            .write(&images, &images.0.join(seccomp::IMAGE))
+            .map_err(cannot("write to", &images.0))?;
         self.show_small_images().map_err(cannot("copy CRIU's images to", &self.lent))?;
         self.dumped = Some(Dumped { order, driver_sockets });
         Ok(())

@@ -41,7 +41,9 @@ pub fn owner_of(namespace: &File) -> io::Result<File> {
 
 /// A folder as a mount that is in no namespace, so that `..` leads nowhere from it.
 pub fn detach(folder: &Path, is_writable: bool) -> io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_RECURSIVE;
     let (tree, inert) =
         (open_tree(CWD, folder, flags)?, libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV);
     let attributes = inert | if is_writable { 0 } else { libc::MOUNT_ATTR_RDONLY };

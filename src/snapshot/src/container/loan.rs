@@ -1,6 +1,11 @@
 //! A snapshot that a container may read, and have restored.
 
-use super::{Caller, Workshop, confined::Confined, kernel};
+use super::{
+    Caller, Workshop,
+    confined::Confined,
+    kernel,
+    seccomp::{self, Filters},
+};
 use crate::{
     Folder, Manifest, cannot,
     criu::inherit,
@@ -9,6 +14,7 @@ use crate::{
 };
 use criu_confine::RestoreTerms;
 use gpuckpt_protocol::{ErrorKind, Failure};
+use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use std::{
     fs::{self, File, Permissions},
     io,
@@ -24,6 +30,8 @@ pub struct Loan<'a> {
     place: (&'a Caller, &'a Workshop),
     folder: Folder,
     manifest: Manifest,
+    /// The snapshot's seccomp filters, with the caller's.
+    filters: Filters,
     /// The container's own descriptors, with the names of the files that they stand for.
     inherited: Vec<(String, OwnedFd)>,
 }
@@ -40,8 +48,12 @@ impl<'a> Loan<'a> {
             let why = "it was not taken through the daemon";
             return Err(Failure::with_kind(why, ErrorKind::InvalidValue));
         }
-        caller.rights.must_cover(&Images(folder.criu()))?;
-        let loan = Self { place: (caller, workshop), folder, manifest, inherited: Vec::new() };
+        let images = Images(folder.criu());
+        let mut filters = Filters::read(&images).map_err(cannot("read", &images.0))?;
+        filters.add(&caller.rights.filters);
+        caller.rights.must_cover(&images, &filters)?;
+        let loan =
+            Self { place: (caller, workshop), folder, manifest, filters, inherited: Vec::new() };
         loan.show_files()?;
         let lent = kernel::detach(&loan.folder.0, false).map_err(cannot("lend", &loan.folder.0))?;
         Ok((loan, lent))
@@ -61,10 +73,23 @@ impl<'a> Loan<'a> {
         Ok(())
     }
 
+    /// A read-only view of the images, in which the filters are the loan's.
+    fn images_for_criu(&self) -> io::Result<OwnedFd> {
+        let (images, own) = (Images(self.folder.criu()), self.place.1.path.join(seccomp::IMAGE));
+        let stored = images.0.join(seccomp::IMAGE);
+        self.filters.write(&images, &own)?;
+        open_up(&own)?;
+        mount_bind(&own, &stored)?;
+        let view = kernel::detach(&images.0, false);
+        unmount(&stored, UnmountFlags::DETACH)?;
+        view
+    }
+
     /// Has CRIU restore the tree in the container. `ending` gets its root's exit code.
     pub fn restore(&mut self, ending: &OwnedFd) -> Result<(), Failure> {
         let (Self { place, manifest, .. }, images) = (&*self, Images(self.folder.criu()));
-        let mut criu = Confined::new(*place, "restore", &images.0, manifest.saves_tcp)?;
+        let view = self.images_for_criu().map_err(cannot("adapt", &images.0))?;
+        let mut criu = Confined::new(*place, "restore", view, manifest.saves_tcp)?;
         let mut prepare = || {
             for (name, descriptor) in &self.inherited {
                 let number = criu.pass(descriptor)?;

@@ -12,6 +12,7 @@ mod loan;
 mod rights;
 mod saved_threads;
 mod scope;
+mod seccomp;
 
 pub use caller::Caller;
 pub use confined::Workshop;

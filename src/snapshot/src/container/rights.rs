@@ -3,6 +3,7 @@
 use super::{
     kernel,
     saved_threads::{self, SavedThread},
+    seccomp::Filters,
 };
 use crate::criu_images::Images;
 use criu_confine::Credentials;
@@ -18,7 +19,8 @@ pub struct Rights {
     inheritable: u64,
     ambient: u64,
     has_no_new_privs: bool,
-    filters: Vec<Vec<u8>>,
+    /// The programs of its seccomp filters.
+    pub filters: Vec<Vec<u8>>,
     /// Its AppArmor profile or its SELinux context.
     label: Option<String>,
 }
@@ -68,8 +70,9 @@ impl Rights {
     }
 
     /// Fails with [`ErrorKind::InvalidValue`] if the tree in the `images` would have any right beyond these.
-    pub fn must_cover(&self, images: &Images) -> Result<(), Failure> {
-        let threads = saved_threads::read(images).map_err(crate::cannot("read", "criu"))?;
+    pub fn must_cover(&self, images: &Images, filters: &Filters) -> Result<(), Failure> {
+        let threads =
+            saved_threads::read(images, filters).map_err(crate::cannot("read", "criu"))?;
         let excess = match images.has_namespaces() {
             true => Some("namespaces of its own"),
             false => threads.iter().find_map(|thread| self.excess(thread)),
@@ -93,7 +96,10 @@ impl Rights {
             (thread.groups != [*group; 4] || thread.other_groups != *groups, "other groups"),
             (capabilities.iter().any(|(its, own)| its & !own != 0), "other capabilities"),
             (self.has_no_new_privs && !thread.has_no_new_privs, "no no_new_privs flag"),
-            (!self.filters.iter().all(|it| thread.filters.contains(it)), "another seccomp profile"),
+            (
+                !self.filters.iter().all(|it| thread.filters.contains(it)),
+                "a thread without a seccomp filter",
+            ),
             (
                 self.label.is_some() && thread.label != self.label,
                 "another AppArmor or SELinux label",
@@ -146,7 +152,7 @@ mod tests {
             (|it| it.inheritable = 0b10, "other capabilities"),
             (|it| it.ambient = 0b10, "other capabilities"),
             (|it| it.has_no_new_privs = false, "no no_new_privs flag"),
-            (|it| it.filters.truncate(1), "another seccomp profile"),
+            (|it| it.filters.truncate(1), "a thread without a seccomp filter"),
             (|it| it.label = None, "another AppArmor or SELinux label"),
             (|it| it.label = Some("lax".into()), "another AppArmor or SELinux label"),
         ];

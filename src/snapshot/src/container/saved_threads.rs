@@ -1,5 +1,6 @@
 //! Reads from CRIU's images which rights each thread comes back with.
 
+use super::seccomp::Filters;
 use crate::criu_images::Images;
 use prost::Message;
 use std::{collections::BTreeSet, io};
@@ -37,7 +38,7 @@ struct ThreadEntry {
     #[prost(uint32, tag = "11")]
     seccomp_mode: u32,
     #[prost(uint32, optional, tag = "12")]
-    last_filter: Option<u32>,
+    first_filter: Option<u32>,
 }
 
 #[derive(Message)]
@@ -74,22 +75,6 @@ struct CredentialsEntry {
     no_new_privs: u32,
 }
 
-#[derive(Message)]
-struct SeccompEntry {
-    #[prost(message, repeated, tag = "1")]
-    filters: Vec<FilterEntry>,
-}
-
-#[derive(Message)]
-struct FilterEntry {
-    #[prost(bytes = "vec", tag = "1")]
-    program: Vec<u8>,
-    #[prost(uint32, optional, tag = "2")]
-    previous: Option<u32>,
-    #[prost(uint32, tag = "3")]
-    flags: u32,
-}
-
 /// The kernel keeps its effective capabilities within its permitted ones.
 #[derive(Clone, Default)]
 pub struct SavedThread {
@@ -108,13 +93,10 @@ pub struct SavedThread {
 }
 
 /// All but the zombies, which never run again.
-pub fn read(images: &Images) -> io::Result<Vec<SavedThread>> {
-    let seccomp = images.all::<SeccompEntry>("seccomp.img").unwrap_or_default().pop();
-    let (filters, mut threads) = (seccomp.unwrap_or_default().filters, Vec::new());
+pub fn read(images: &Images, filters: &Filters) -> io::Result<Vec<SavedThread>> {
+    let mut threads = Vec::new();
     let chain = |thread: &ThreadEntry| {
-        let at = |place: Option<u32>| filters.get(place? as usize);
-        let last = at(thread.last_filter.filter(|_| thread.seccomp_mode == SECCOMP_FILTER));
-        Vec::from_iter(std::iter::successors(last, |it| at(it.previous)).take(filters.len()))
+        filters.chain(thread.first_filter.filter(|_| thread.seccomp_mode == SECCOMP_FILTER))
     };
     let core = |id| {
         let entries = images.all::<CoreEntry>(&format!("core-{id}.img"));

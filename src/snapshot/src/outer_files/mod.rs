@@ -75,7 +75,9 @@ impl Use {
 fn used_files(folder: &Folder, manifest: &Manifest) -> io::Result<Vec<(UsedFile, Use)>> {
     let mut files = BTreeMap::<PathBuf, (UsedFile, Use)>::new();
     let is_outlet = |file: &UsedFile| {
-        manifest.outlets.iter().any(|it| Path::new("/").join(&it.name) == file.path)
+        // CRIU has an external file under the name that it was given, and any other under its path.
+        let path = file.path.strip_prefix("/").unwrap_or(&file.path);
+        manifest.outlets.iter().any(|it| path == Path::new(&it.name))
     };
     for file in Images(folder.criu()).files()?.into_iter().filter(|file| !is_outlet(file)) {
         let usage = Use::of(&file);
