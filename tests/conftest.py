@@ -29,6 +29,7 @@ cloudpickle.register_pickle_by_value(support)
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use the real driver")
+    parser.addoption("--node", action="store_true", help="also run a Kubernetes node in QEMU")
 
 
 def pytest_configure(config):
@@ -42,9 +43,11 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    other = "sim" if config.getoption("--gpu") else "gpu"
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
-    items[:] = [item for item in items if not item.get_closest_marker(other)]
+    unwanted = ["sim" if config.getoption("--gpu") else "gpu"]
+    unwanted += [] if config.getoption("--node") else ["node"]
+    others = {item for item in items if any(map(item.get_closest_marker, unwanted))}
+    config.hook.pytest_deselected(items=[*others])
+    items[:] = [item for item in items if item not in others]
     for item in items:
         if item.get_closest_marker("root") and os.geteuid():
             item.add_marker(pytest.mark.skip(reason="this needs root"))
@@ -219,6 +222,22 @@ def runtimes(public, monkeypatch):
     monkeypatch.setenv("SIMCUDA_CARDS", str(public / "cards"))
     with Runtimes(public, public / "cards") as runtimes:
         yield runtimes
+
+
+@pytest.fixture
+def broker(runtimes):
+    """A daemon that keeps snapshots for those containers."""
+    if not criu_works():
+        pytest.skip("this needs CRIU 4")
+    flags = [f"--{name}={runtimes.folder / name}" for name in ("repo", "cache")]
+    with Daemon("--no-keeper", "--turn=500ms", *flags) as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def snapshots(runtimes):
+    """Lists those that it has."""
+    return lambda: product.gpuckpt("repo", "list", runtimes.folder / "repo")
 
 
 @pytest.fixture(scope="session")

@@ -43,6 +43,20 @@ def server(weights_mib=8):
     return [PYTHON, "-m", stand_in.__name__, str(PORT), str(weights_mib), "0"]
 
 
+RUN = ["gpuckpt", "run", "--repo=daemon", "--name=model"]
+SERVE = [*RUN, f"--snapshot-when-ready=http://127.0.0.1:{PORT}/health", "--", *server()]
+JOB = [PYTHON, "-m", "tools.devkit.job", "/data/losses", 20, 20, 40]
+TRAIN = [*RUN, "--snapshot-every=1h", "--keep=1", "--", *JOB]
+
+
+def saved(runtimes, **options):
+    """Has a first container take a snapshot, and removes it."""
+    first = runtimes.runc(*SERVE, **options)
+    first.await_line("the daemon has saved")
+    assert first.ask() == "right"
+    first.remove()
+
+
 def write_image(root):
     """What it has of its own: the stand-ins of tools/devkit, and the simulated driver."""
     shutil.copytree(product.ROOT / "tools/devkit", root / "app/tools/devkit")
@@ -55,6 +69,9 @@ def write_image(root):
     (root / "driver/libnvidia-ml.so.1").symlink_to("libcuda.so.1")
     (root / "etc/alternatives").mkdir(parents=True)
     (root / "etc/alternatives/awk").symlink_to(os.path.realpath(shutil.which("awk")))
+    for name in ("tmp", "var/tmp"):
+        (root / name).mkdir(parents=True)
+        (root / name).chmod(0o1777)
     for name in ("bin", "lib", "lib64"):
         (root / name).symlink_to(f"usr/{name}")
 
@@ -71,12 +88,15 @@ class Container:
             eventually(lambda: text in self.said() or self.process.poll() is not None, 60)
         assert text in self.said(), self.said()
 
-    def ask(self):
+    def ask(self, model=stand_in.NAME):
         """One token of its stand-in server's."""
         with network_of(self.pid):
             eventually(lambda: stand_in.is_listening(PORT) or self.process.poll() is not None)
             assert self.process.poll() is None, self.said()
-            return stand_in.ask(PORT)
+            try:
+                return stand_in.ask(PORT, model)
+            except OSError as error:
+                raise AssertionError(self.said()) from error
 
     def remove(self):
         with contextlib.suppress(ProcessLookupError):
@@ -122,7 +142,13 @@ class Runtimes(contextlib.ExitStack):
         edits, bits = self.edits(devices), [f"CAP_{it}" for it in capabilities]
         binds = [(str(source), place, ["rbind", mode]) for source, place, mode in self.volumes]
         binds += [(it["hostPath"], it["containerPath"], it["options"]) for it in edits["mounts"]]
-        kinds = {"/proc": "proc", "/dev": "tmpfs", "/dev/shm": "tmpfs", "/tmp": "tmpfs"}
+        kinds = {
+            "/proc": "proc",
+            "/dev": "tmpfs",
+            "/dev/shm": "tmpfs",
+            "/tmp": "tmpfs",
+            "/var/tmp": "tmpfs",
+        }
         held = dict.fromkeys(("effective", "permitted"), [] if user else bits)
         variables = [f"{name}={value}" for name, value in (self.variables | variables).items()]
         return {

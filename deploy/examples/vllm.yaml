@@ -21,6 +21,8 @@ spec:
         runAsUser: 1000
         runAsGroup: 1000
         fsGroup: 1000
+        # A file whose mode changes no longer fits a snapshot.
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: vllm
@@ -54,6 +56,7 @@ spec:
             exec: {command: [gpuckpt, status, --tree, "1"]}
             periodSeconds: 30
             timeoutSeconds: 10
+            failureThreshold: 5
           # The memory also holds the server's image, and its snapshot while that is taken.
           resources:
             limits: {gpuckpt.io/gpu-share: 1, memory: 64Gi}

@@ -139,12 +139,16 @@ print(os.system("rm /run/gpuckpt/daemon-0.sock /run/gpuckpt/protected/daemon-0.s
 
 def test_an_upgrade_makes_a_new_copy_and_the_same_release_none(tmp_path, monkeypatch):
     words = ["cdi", "--output", tmp_path / "cdi/a.json", "--dir", tmp_path / "copies"]
-    first = gpuckpt(*words)
+    first = gpuckpt(*words, "--scope", "team-a")
+    assert "gpuckpt.io/runtime=scope-team-a" in first["devices"]
     assert gpuckpt(*words) == first
     (newer := tmp_path / "libgpuckpt.so").write_bytes(product.SHIM.read_bytes() + b"1")
     monkeypatch.setenv("GPUCKPT_LIB", str(newer))
     second = gpuckpt(*words)
-    assert {*map(str, (tmp_path / "copies").iterdir())} == {first["copy"], second["copy"]}
+    assert {*map(str, (it.parent for it in tmp_path.glob("copies/*/bin")))} == {
+        first["copy"],
+        second["copy"],
+    }
     assert second["copy"] in (tmp_path / "cdi/a.json").read_text() and second != first
 
 
@@ -153,5 +157,6 @@ def test_what_no_runtime_would_take_is_refused(tmp_path):
     assert "ends in .json" in complaint("cdi", copies, f"--output={tmp_path}/spec")
     for scope in ("../a", "a b", "-", "a" * 64):
         assert "letters and digits" in product.run("cdi", copies, f"--scope={scope}").stderr
+    (tmp_path / "copies").mkdir()
     (tmp_path / "copies").chmod(0o777)
     assert "every user can change" in complaint("cdi", copies, f"--output={tmp_path}/a.json")

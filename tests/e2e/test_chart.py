@@ -33,7 +33,7 @@ VALUES = {
     "everything": [
         *("snapshots.enabled=true", "snapshots.url=s3://models/a b", "snapshots.cacheLimit=500G"),
         *("daemon.hostBudget=200G", "daemon.keeper=false", "daemon.envFrom[0].secretRef.name=s3"),
-        *("daemon.env[0].name=AWS_REGION", "daemon.env[0].value=eu: west", "image.tag=2"),
+        *("daemon.env[0].name=AWS_REGION", "daemon.env[0].value=eu: west", "image.tag=v2"),
         *("devicePlugin.gpuKind=nvidia.com/gpu", "runtimeClassName=nvidia"),
         *(
             "metrics.serviceMonitor.enabled=true",
@@ -117,7 +117,15 @@ def test_the_chart_passes_lint(name):
 
 
 @pytest.mark.parametrize(
-    "setting", ["devicePlugin.shares=0", "snapshots.url=/folder", "snapshot.enabled=true"]
+    "setting",
+    [
+        "devicePlugin.shares=0",
+        "snapshots.url=/folder",
+        "snapshot.enabled=true",
+        "snapshots.url=s3://a/b",
+        "image.tag=20261229",
+        "daemon.turn=1m30s",
+    ],
 )
 def test_a_wrong_value_is_refused_by_its_name(setting):
     done = helm("template", setting)

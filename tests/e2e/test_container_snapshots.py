@@ -1,59 +1,33 @@
-"""The daemon's snapshots for unprivileged containers, and each thing that it refuses them."""
+"""The daemon takes and restores snapshots for unprivileged containers."""
 
-import json
 import os
-import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
-from tests.containers import DOCKERS_CAPABILITIES, PORT, PYTHON, USER, output_of, server
-from tests.servers import await_steps, criu_works, hold, undisturbed_losses
-from tests.support import complaint, eventually, flip_a_bit
-from tools.devkit import job, namespaces
+from tests.containers import (
+    DOCKERS_CAPABILITIES,
+    JOB,
+    PORT,
+    PYTHON,
+    RUN,
+    SERVE,
+    TRAIN,
+    USER,
+    output_of,
+    saved,
+    server,
+)
+from tests.servers import CRIU, await_steps, hold, undisturbed_losses
+from tests.support import eventually, flip_a_bit
+from tools.devkit import job, namespaces, stand_in
+from tools.devkit.cuda import GiB, MiB
 from tools.devkit.product import descendants, gpuckpt
-from tools.devkit.services import Daemon
+from tools.devkit.services import toml
 
 pytestmark = pytest.mark.sim
-RUN = ["gpuckpt", "run", "--repo=daemon", "--name=model"]
-SERVE = [*RUN, f"--snapshot-when-ready=http://127.0.0.1:{PORT}/health", "--", *server()]
-JOB = [PYTHON, "-m", "tools.devkit.job", "/data/losses", 20, 20, 40]
-TRAIN = [*RUN, "--snapshot-every=1h", "--keep=1", "--", *JOB]
 RIGHTS = ("Uid", "Gid", "Groups", "Cap", "NoNewPrivs", "Seccomp:")
-# Talks to the broker as `gpuckpt run` does. `ask` returns the answer, and any descriptor.
-CLIENT = """
-import json, os, socket, subprocess, sys
-def ask(descriptors=(), **fields):
-    socket.send_fds(daemon, [json.dumps({"version": 1, **fields}).encode() + b"\\n"], descriptors)
-    line, received, *_ = socket.recv_fds(daemon, 1 << 16, 1)
-    return json.loads(line), *received
-daemon = socket.socket(socket.AF_UNIX)
-daemon.connect("/run/gpuckpt/protected/daemon-0.sock")
-assert "granted" in ask(call="snapshots")[0]
-"""
-
-
-@pytest.fixture
-def broker(runtimes):
-    if not criu_works():
-        pytest.skip("this needs CRIU 4")
-    flags = [f"--{name}={runtimes.folder / name}" for name in ("repo", "cache")]
-    with Daemon("--no-keeper", *flags) as daemon:
-        yield daemon
-
-
-@pytest.fixture
-def snapshots(runtimes):
-    return lambda: gpuckpt("repo", "list", runtimes.folder / "repo")
-
-
-def saved(runtimes, **options):
-    """Has a first container take a snapshot, and removes it."""
-    first = runtimes.runc(*SERVE, **options)
-    first.await_line("the daemon has saved")
-    assert first.ask() == "right"
-    first.remove()
 
 
 def rights(pid):
@@ -151,6 +125,88 @@ def test_a_log_that_the_runtime_has_opened_is_new_in_each_copy(
     assert second.lines()[1:] == ["finished"] and not [*empty.iterdir()]
 
 
+def test_the_routers_servers_all_come_back_in_a_new_container(runtimes, broker):
+    words = [PYTHON, "-m", stand_in.__name__, "{port}", "8", "0"]
+    models = toml({name: {"command": words} for name in "abc"})
+    (runtimes.data / "a.toml").write_text(f'listen = {PORT}\nrepo = "daemon"\nmodels = {models}')
+    for outcome in ("the daemon has saved", "restored snapshot"):
+        container = runtimes.runc("gpuckpt", "serve", "/data/a.toml")
+        assert [container.ask(name) for name in "abc"] == ["right"] * 3
+        assert container.said().count(outcome) == 3, container.said()
+        container.remove()
+
+
+@pytest.fixture
+def held_criu(runtimes, monkeypatch):
+    """CRIU waits at its start while the returned file exists, and writes its action there."""
+    gate, script = runtimes.folder / "gate", runtimes.folder / "criu"
+    waits = f"[ ! -e {gate} ] || echo $1 >{gate}; while [ -e {gate} ]; do sleep 0.02; done"
+    script.write_text(f'#!/bin/sh\ncase $1 in dump|restore) {waits};; esac\nexec {CRIU} "$@"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("GPUCKPT_CRIU", str(script))
+    return gate
+
+
+def test_a_job_outlasts_a_daemon_that_is_replaced_during_its_last_snapshot_and_its_restore(
+    runtimes, held_criu, broker, tmp_path
+):
+    def replace_the_daemon_at(action):
+        eventually(lambda: held_criu.read_text() == f"{action}\n")
+        # CRIU is in the container's cgroup, and so outlives the daemon's.
+        for pid in descendants(broker.process.pid)[:2]:
+            os.kill(pid, signal.SIGKILL)
+        held_criu.unlink()
+        broker.process.wait()
+        broker.start()
+
+    hold(losses := runtimes.data / "losses", 5)
+    first = runtimes.runc(*TRAIN)
+    await_steps(losses, 5)
+    held_criu.touch()
+    os.kill(first.pid, signal.SIGTERM)
+    replace_the_daemon_at("dump")
+    assert first.process.wait(60) == 143 and "gone away" in first.said(), first.said()
+    held_criu.touch()
+    second = runtimes.runc(*TRAIN)
+    replace_the_daemon_at("restore")
+    second.await_line("restored snapshot")
+    hold(losses, 99)
+    assert "trying again" in output_of(second)
+    assert losses.read_text() == undisturbed_losses(tmp_path, host_mib=40)
+
+
+def test_sigterm_ends_a_container_that_is_being_restored(runtimes, held_criu, broker):
+    saved(runtimes)
+    held_criu.touch()
+    container = runtimes.runc(*SERVE)
+    eventually(held_criu.read_text)
+    os.kill(container.pid, signal.SIGTERM)
+    assert container.process.wait(30) == 143
+
+
+def test_a_snapshot_that_the_containers_memory_cannot_hold_fails_and_harms_nothing(
+    runtimes, broker
+):
+    (files := runtimes.folder / "cgroup").mkdir()
+    for name, text in {"max": 64 << 20, "current": 0, "high": "max", "stat": ""}.items():
+        (files / f"memory.{name}").write_text(f"{text}\n")
+    runtimes.volumes.append((files, "/sys/fs/cgroup", "ro"))
+    hold(losses := runtimes.data / "losses", 5)
+    line = [*RUN, "--snapshot-every=1s", "--", *JOB]
+    # The suspend's own check is of the GPU images alone.
+    container = runtimes.runc(*line, GPUCKPT_CHECK_ROOM=0)
+    container.await_line("that the container's memory has left; raise its limit")
+    hold(losses, 99)
+    assert "finished" in output_of(container)
+
+
+def test_a_restore_gets_its_pids_after_probes_have_used_up_those_below(runtimes, broker):
+    script = 'while [ "$(sh -c "echo \\$\\$")" -lt "$UNTIL" ]; do :; done; exec "$@"'
+    saved(runtimes)
+    container = runtimes.runc("sh", "-c", script, "sh", *SERVE, UNTIL=1020)
+    container.await_line("restored snapshot")
+
+
 def test_a_damaged_cache_is_repaired(runtimes, broker):
     saved(runtimes)
     for _ in range(2):
@@ -159,34 +215,6 @@ def test_a_damaged_cache_is_repaired(runtimes, broker):
         container.remove()
         flip_a_bit(max(runtimes.folder.glob("cache/**/pages-*.img"), key=os.path.getsize))
     assert "has been repaired" in container.said()
-
-
-def with_a_group(config):
-    config["process"]["user"]["additionalGids"] = [44]
-
-
-@pytest.mark.parametrize(
-    "old, new, excess",
-    [
-        ({"user": 0}, {}, "another user"),
-        ({"change": with_a_group}, {}, "other groups"),
-        ({"capabilities": ["NET_RAW"]}, {}, "other capabilities"),
-    ],
-)
-def test_a_snapshot_with_more_rights_than_the_container_is_neither_restored_nor_shown(
-    runtimes, broker, snapshots, old, new, excess
-):
-    saved(runtimes, devices=["scope-a"], **old)
-    second = runtimes.runc(*SERVE, devices=["scope-a"], **new)
-    second.await_line(f"the server has {excess}")
-    assert "starting the command" in second.said()
-    asks = f"""
-ask(ask="name", name="model"), ask(ask="history", is_strict=True)
-print(len(ask(ask="open", id={snapshots()[0]["id"]!r})))
-print(ask(ask="fetch", repair=False), ask([1], ask="restore"))
-"""
-    said = output_of(runtimes.runc(PYTHON, "-c", CLIENT + asks, devices=["scope-a"], **new))
-    assert said.startswith("1\n") and said.count("'failed'") == 2
 
 
 def test_a_server_keeps_its_own_seccomp_filter_and_has_each_new_containers(runtimes, broker):
@@ -210,92 +238,26 @@ threading.Thread(target=report).start()
         assert container.process.wait(60) == 143, container.said()
 
 
-def test_a_name_counts_only_in_the_containers_scope(runtimes, broker, snapshots):
-    saved(runtimes, devices=["scope-a"])
-    (snapshot,) = snapshots()
-    assert snapshot["name"] == "scope:a/model"
-    for device in ("scope-b", "library"):
-        for name in ("model", "scope:a/model", "../scope:a/model"):
-            asks = f"""
-ask(ask="name", name={name!r})
-print(ask(ask="history", is_strict=True)[0]["history"], ask(ask="open", id={snapshot["id"]!r}))
-"""
-            said = output_of(runtimes.runc(PYTHON, "-c", CLIENT + asks, devices=[device]))
-            assert said.startswith("[] ") and "has no snapshot" in said
-    doctor = json.loads(
-        runtimes.runc("sleep", 60, devices=["scope-b"]).exec("gpuckpt", "doctor", "--json").stdout
-    )
-    assert any(it["found"].endswith("in the scope scope:b") for it in doctor["findings"])
+def test_an_idle_server_that_a_neighbour_has_evicted_is_saved(runtimes, broker):
+    (runtimes.folder / "cards/0").write_text(f"{4 * GiB - 400 * MiB}\n")
+    idle = runtimes.runc(*RUN, "--snapshot-every=1h", "--", *server(200), devices=["share"])
+    assert idle.ask() == runtimes.runc(*server(200), devices=["share"]).ask() == "right"
+    os.kill(idle.pid, signal.SIGTERM)
+    assert idle.process.wait(60) == 143, idle.said()
+    again = runtimes.runc(*RUN, "--snapshot-every=1s", "--", *server(200), devices=["share"])
+    again.await_line("the daemon has saved")
+    assert "restored snapshot" in again.said() and again.ask() == "right"
 
 
-def test_a_repository_that_the_container_can_write_is_never_used(runtimes, broker):
-    saved(runtimes)
-    shutil.copytree(runtimes.folder / "repo", runtimes.data / "repo")
-    line = [word.replace("=daemon", "=/data/repo") for word in SERVE]
-    runtimes.runc(*line).await_line(
-        "starting the command; the daemon uses no repository but its own"
-    )
-    words = ["restore", f"--repo={runtimes.folder}/repo", f"--name=user:{USER}/model"]
-    assert "it is a container's" in complaint(*words, f"--cache={runtimes.folder}/cache")
-
-
-def test_a_containers_root_can_change_neither_a_lent_snapshot_nor_crius_images(
-    runtimes, broker, snapshots
-):
-    options = {"user": 0, "capabilities": DOCKERS_CAPABILITIES}
-    saved(runtimes, **options)
-    asks = f"""
-ask(ask="name", name="model"), ask(ask="history", is_strict=True)
-_, lent = ask(ask="open", id={snapshots()[0]["id"]!r})
-os.fchdir(lent)
-assert os.listdir("../..") == os.listdir(".")
-assert os.system("echo >criu/files.img") and os.system("chmod 666 snapshot.json")
-manifest = open("snapshot.json").read()
-
-nowhere = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
-child = subprocess.Popen(["sleep", "60"], start_new_session=True, cwd="/", **nowhere)
-_, staged = ask(ask="stage")
-os.fchdir(staged)
-os.system("mkdir criu gpu shm files")
-dump = dict(ask="dump", root=child.pid, saves_tcp=False)
-assert "no standard stream" in str(ask(**dump, externals=["mnt[/]:x"]))
-assert "has no process" in str(ask(**dump | dict(root=99999), externals=[]))
-print(ask(**dump, externals=[]))
-os.system("for file in criu/*; do echo forged >$file; done; echo forged >criu/more.img")
-with open("snapshot.json.partial", "w") as draft:
-    json.dump(json.loads(manifest) | dict(images=[]), draft)
-print(ask(ask="store"))
-"""
-    said = output_of(runtimes.runc(PYTHON, "-c", CLIENT + asks, **options))
-    assert said.count("Read-only file system") == 2 and "'stored'" in said, said
-    words = ["repo", "fetch", runtimes.folder / "repo", "user:0/model"]
-    images = [*Path(gpuckpt(*words, "--cache", runtimes.folder / "own")["folder"]).glob("criu/*")]
-    assert images and not any(b"forged" in it.read_bytes()[:9] for it in images)
-
-
-def test_a_link_in_a_files_place_opens_nothing_that_the_container_could_not(runtimes, broker):
-    for name in ("own", "roots"):
-        (runtimes.data / name).write_text("the same")
-    line = [*SERVE[: -len(server())], "sh", "-c", 'exec 7</data/own; exec "$@"', "sh", *server()]
-    (first := runtimes.runc(*line)).await_line("the daemon has saved")
-    first.remove()
-    (hidden := runtimes.data / "hidden").mkdir(0o700)
-    (runtimes.data / "roots").rename(hidden / "roots")
-    (runtimes.data / "own").unlink()
-    (runtimes.data / "own").symlink_to("hidden/roots")
-    asks = """
-ask(ask="name", name="model")
-(newest, _), = ask(ask="history", is_strict=True)[0]["history"]
-ask(ask="open", id=newest), ask(ask="fetch", repair=False)
-print(ask([os.pipe()[1]], ask="restore"))
-"""
-    said = output_of(runtimes.runc(PYTHON, "-c", CLIENT + asks))
-    assert "data/own" in said and "Permission denied" in said
-
-
-def test_whoever_could_take_crius_rights_is_refused(runtimes, broker):
-    strong = runtimes.runc(*TRAIN, capabilities=["SYS_PTRACE"])
-    rootless = runtimes.podman(*map(str, TRAIN))
-    for container, why in ((strong, "CAP_SYS_PTRACE"), (rootless, "has a user namespace")):
-        assert container.process.wait(60) == 1 and why in container.said(), container.said()
-    assert "namespaces of its own" in complaint(*TRAIN[1:])
+def test_a_job_that_is_suspended_by_hand_is_saved_and_stays_so(runtimes, broker, tmp_path):
+    hold(losses := runtimes.data / "losses", 5)
+    container = runtimes.runc(*RUN, "--snapshot-every=2s", "--", *JOB)
+    container.await_line("the daemon has saved")
+    gpuckpt("suspend", "--tree", container.pid)
+    eventually(lambda: len(container.said().splitlines()) == 3)
+    assert container.said().count("the daemon has saved") == 2
+    assert gpuckpt("status", "--tree", container.pid)[0]["state"] == "suspended"
+    hold(losses, 99)
+    gpuckpt("resume", "--tree", container.pid)
+    output_of(container)
+    assert losses.read_text() == undisturbed_losses(tmp_path, host_mib=40)

@@ -4,6 +4,7 @@ Usage: python3 -m tools.devkit.stand_in PORT WEIGHTS_MIB CACHE_MIB
 
 Like vLLM it serves its model under a name of its own, and refuses any other. A completion has
 `max_tokens` tokens, `pause` seconds apart. With `on_gpu` false it makes no driver call.
+It listens on `STAND_IN_HOST`, or else on the loopback interface.
 """
 
 import asyncio
@@ -40,9 +41,9 @@ def is_listening(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def ask(port: int) -> str:
-    """One token, straight from the server."""
-    body = json.dumps({"model": NAME}).encode()
+def ask(port: int, model: str = NAME) -> str:
+    """One token, from the server or from a router."""
+    body = json.dumps({"model": model}).encode()
     with urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/completions", body) as response:
         return str(json.load(response)["choices"][0]["text"])
 
@@ -150,7 +151,8 @@ def send_chunk(writer: asyncio.StreamWriter, text: str) -> None:
 
 async def serve(port: int, weights_mib: int, cache_mib: int) -> None:
     server = Server(weights_mib * MiB, cache_mib * MiB)
-    listener = await asyncio.start_server(server.converse, "127.0.0.1", port, backlog=4096)
+    host = os.environ.get("STAND_IN_HOST", "127.0.0.1")
+    listener = await asyncio.start_server(server.converse, host, port, backlog=4096)
     await listener.serve_forever()
 
 

@@ -1,4 +1,4 @@
-# Build it from deploy/Containerfile. The tag's default is the chart's appVersion.
+# Build it from deploy/Containerfile. The tag's default is the chart's appVersion, and it may end in @DIGEST.
 image:
   repository: gpuckpt
   tag: ""
@@ -8,6 +8,8 @@ imagePullSecrets: []
 # Only nodes with this label run gpuckpt. NVIDIA's device plugin must not offer their GPUs too.
 nodeSelector:
   gpuckpt.io/enabled: "true"
+affinity: {}
+podAnnotations: {}
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 # The class whose runtime is NVIDIA's, unless that is the nodes' default. It brings the driver.

@@ -47,8 +47,12 @@ pub enum Ask {
     /// Restore it. The descriptor that comes with this gets the root's exit code, as one byte.
     Restore,
     /// Lend an empty folder for a new snapshot.
-    Stage,
-    /// Dump a tree and leave it stopped. Copies of CRIU's small images are then in that folder.
+    Stage {
+        /// The most memory that the snapshot may take.
+        bytes: u64,
+    },
+    /// Dump a tree and leave it stopped. Copies of CRIU's small images are then in that folder. The descriptor
+    /// that comes with this stays open until CRIU has ended, which can be after the broker has.
     Dump(Dump),
     /// Add the snapshot to the repository.
     Store {

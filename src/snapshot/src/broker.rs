@@ -5,27 +5,30 @@ use crate::{
     terminal::Terminal,
 };
 use gpuckpt_control::daemon::Channel;
+use gpuckpt_host::Target;
 use gpuckpt_protocol::{
     ErrorKind, Failure,
-    broker::{Answer, Ask},
+    broker::{Answer, Ask, Dump},
     daemon::{Call, Notice},
 };
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::{
     cell::Cell,
     fs::File,
     io::{self, PipeReader},
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     path::Path,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-/// How long the broker may wait for another that serves the same container.
+/// How long the broker may wait for a CRIU that is at work in the container.
 const PATIENCE: Duration = Duration::from_secs(180);
 
 /// The broker ends when this is dropped.
 pub struct Broker {
     channel: Channel,
     has_met_damage: Cell<bool>,
+    has_gone: Cell<bool>,
 }
 
 /// A folder of the broker's. It lasts as long as this does, also without the broker.
@@ -42,7 +45,8 @@ impl Broker {
     /// Fails with [`ErrorKind::NotReady`] if no daemon answers in the runtime `folder`.
     pub fn dial(folder: &Path) -> Result<Self, Failure> {
         let absent = |error: io::Error| Failure::with_kind(error.to_string(), ErrorKind::NotReady);
-        let channel = Channel::dial(folder).map_err(absent)?;
+        let on_the_host = |error| io::Error::other(format!("{error} on the host, with --repo"));
+        let channel = Channel::dial(folder).map_err(on_the_host).map_err(absent)?;
         channel.set_patience(Some(PATIENCE));
         match channel
             .send(&Call::Snapshots, None)
@@ -53,7 +57,7 @@ impl Broker {
             _ => {
                 // The broker limits each wait of its own.
                 channel.set_patience(None);
-                Ok(Self { channel, has_met_damage: false.into() })
+                Ok(Self { channel, has_met_damage: false.into(), has_gone: false.into() })
             }
         }
     }
@@ -74,6 +78,11 @@ impl Broker {
         self.has_met_damage.get()
     }
 
+    /// Whether it has ended without an answer, as when the daemon is replaced.
+    pub fn has_gone(&self) -> bool {
+        self.has_gone.get()
+    }
+
     fn exchange(
         &self,
         ask: &Ask,
@@ -86,10 +95,32 @@ impl Broker {
                 Err(failure)
             }
             Ok(answered) => Ok(answered),
-            Err(error) => Err(Failure::with_kind(
-                format!("the daemon has gone away: {error}"),
-                ErrorKind::NotReady,
-            )),
+            Err(error) => {
+                self.has_gone.set(true);
+                Err(Failure::with_kind(
+                    format!("the daemon has gone away: {error}"),
+                    ErrorKind::NotReady,
+                ))
+            }
+        }
+    }
+
+    /// Has a tree dumped and left stopped. CRIU has ended afterwards, whatever has become of the broker.
+    pub(crate) fn dump(&self, order: Dump) -> Result<(), Failure> {
+        let (ours, theirs) =
+            io::pipe().map_err(|error| Failure::refusal(format!("cannot make a pipe: {error}")))?;
+        let dumped = self.ask(&Ask::Dump(order), Some(theirs.as_fd()));
+        drop(theirs);
+        dumped.map(drop).inspect_err(|_| self.await_criu(&ours, || {}))
+    }
+
+    /// Waits until a CRIU that has outlived the broker closes the other end of the `pipe`.
+    fn await_criu(&self, pipe: &PipeReader, meanwhile: impl Fn()) {
+        let (start, pause) = (Instant::now(), Timespec { tv_sec: 0, tv_nsec: 100_000_000 });
+        let is_open =
+            || poll(&mut [PollFd::new(pipe, PollFlags::IN)], Some(&pause)).unwrap_or(0) == 0;
+        while self.has_gone() && is_open() && start.elapsed() < PATIENCE {
+            meanwhile();
         }
     }
 
@@ -128,7 +159,11 @@ impl Broker {
                 for (name, file) in files {
                     self.ask(&Ask::Inherit { name }, Some(file.as_fd()))?;
                 }
-                self.ask(&Ask::Restore, Some(theirs.as_fd()))?;
+                let restored = self.ask(&Ask::Restore, Some(theirs.as_fd()));
+                drop(theirs);
+                // CRIU may finish by itself, and nobody would resume that tree.
+                let end_the_tree = || crate::end(Target(manifest.pid));
+                restored.inspect_err(|_| self.await_criu(&ending, end_the_tree))?;
                 std::mem::forget(terminal.map(Terminal::relay));
                 Ok(ending)
             },

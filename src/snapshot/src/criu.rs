@@ -2,7 +2,7 @@
 
 use crate::{cannot, shared_files::SHM, watchdog};
 use gpuckpt_host::locks::lock_folder;
-use gpuckpt_protocol::{ErrorKind, Failure, units};
+use gpuckpt_protocol::{ErrorKind, Failure, broker::Dump, units};
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use std::{
@@ -18,8 +18,6 @@ use std::{
 const OLDEST: u32 = 4;
 /// Debian puts it where only root's `PATH` looks.
 const PROGRAMS: [&str; 3] = ["criu", "/usr/sbin/criu", "/usr/local/sbin/criu"];
-/// What every dump gets. CRIU keeps a deleted file that is still open, up to the ghost limit.
-pub(crate) const DUMP_OPTIONS: [&str; 3] = ["--link-remap", "--skip-in-flight", "--ghost-limit=1G"];
 const LOG: &str = "criu.log";
 /// What it says in most failures, or without any.
 const NOISE: [&str; 5] = [
@@ -44,6 +42,13 @@ pub(crate) struct Criu(PathBuf);
 /// Keeps dumps and restores apart, since CRIU's links in `/dev/shm` have the same names in each.
 pub(crate) fn take_lock() -> Result<Option<File>, Failure> {
     lock_folder(Path::new(SHM), LOCK_LIMIT)
+}
+
+/// What every dump gets. CRIU keeps a deleted file that is still open, up to the ghost limit.
+pub(crate) fn dump_options(order: &Dump) -> impl Iterator<Item = String> {
+    let fixed = ["--link-remap", "--skip-in-flight", "--ghost-limit=1G"].map(String::from);
+    let externals = order.externals.iter().map(|name| format!("--external={name}"));
+    fixed.into_iter().chain([format!("--tree={}", order.root)]).chain(externals)
 }
 
 /// The option with which a restore takes one of its own descriptors for the file that it knows by this `name`.

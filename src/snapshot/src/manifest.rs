@@ -129,6 +129,11 @@ impl Folder {
         self.0.join(Self::MANIFEST)
     }
 
+    /// Whether a dump to it has succeeded, and nothing has undone that.
+    pub fn is_dumped(&self) -> bool {
+        [Self::MANIFEST, Self::DRAFT].iter().any(|name| self.0.join(name).exists())
+    }
+
     /// Its manifest.
     pub fn read(&self) -> Result<Manifest, Failure> {
         if !self.manifest().exists() && fs::read_dir(&self.0).is_ok() {

@@ -9,7 +9,7 @@ use crate::{
     memory_fill::FILL_FAILED,
     monitors, outer_files,
     parent::{Orders, Parent},
-    ports, read_ahead,
+    pids, ports, read_ahead,
 };
 use gpuckpt_control::{Client, knock};
 use gpuckpt_host::{OpenFolder, Target};
@@ -113,6 +113,7 @@ pub fn check(folder: &Folder, job: &Restore) -> Result<Plan, Failure> {
 /// of it is left.
 pub fn restore(plan: &Plan, job: &Restore, arrival: Option<Arrival>) -> Result<Restored, Failure> {
     let (Plan { folder, manifest, device_map, .. }, start) = (plan, Instant::now());
+    job.broker.iter().for_each(|_| pids::pass_over(&manifest.ids));
     let take_images = || {
         verify_some(folder, manifest, Folder::is_for_the_resume)?;
         let images = folder.images(manifest)?;

@@ -54,8 +54,7 @@ impl Staging {
             Ok(Self { path, root: Some(root), _lock: lock })
         });
         let staging = made.map_err(cannot("make a folder in", folder))?;
-        let available = memory_limits().iter().map(|it| it.available).min().unwrap_or(0);
-        let size = available - available / 8;
+        let size = room_for_a_snapshot();
         if most_bytes(root, members) <= size {
             // The limit makes a wrong estimate fail the snapshot, and not have the kernel kill the server.
             let options = format!("size={size},huge=within_size,mode=711");
@@ -97,6 +96,12 @@ impl Staging {
     pub fn folder(&self) -> Folder {
         Folder(self.path.join(SNAPSHOT))
     }
+}
+
+/// How much of a snapshot the caller's memory can take, with a margin for what else grows meanwhile.
+pub fn room_for_a_snapshot() -> u64 {
+    let available = memory_limits().iter().map(|it| it.available).min().unwrap_or(0);
+    available - available / 8
 }
 
 /// Whether a process of the tree may need a file in this `folder` to resume.

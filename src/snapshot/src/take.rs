@@ -1,34 +1,18 @@
 //! `gpuckpt snapshot`.
 
 use crate::{
-    Broker, CarryOut, Folder, Launch, Machine, Manifest, cannot, connections,
-    criu::{self, Criu, DUMP_OPTIONS},
+    Broker, CarryOut, Folder, Launch, Machine, Manifest, cannot, connections, criu,
     criu_images::Images,
-    driver_sockets,
+    dump::{Dumper, Leave, Place},
+    go_on,
     manifest::{Member, VERSION},
-    monitors, obstacles, outer_files, ports, seal, shared_files, stdio,
+    monitors, obstacles, outer_files, ports,
 };
 use gpuckpt_control::{Client, socket_name};
 use gpuckpt_host::{OpenFolder, Target, random_id};
-use gpuckpt_protocol::{
-    Failure, Request, State, Status, Suspend,
-    broker::{Ask, Dump},
-};
-use nix::{
-    sys::signal::{SigSet, Signal, kill},
-    unistd::Pid,
-};
-use std::{
-    fs, io,
-    os::unix::fs::MetadataExt,
-    path::Path,
-    process::Stdio,
-    thread,
-    time::{Duration, Instant, UNIX_EPOCH},
-};
-
-/// How long a killed server may take to give its memory back.
-const END_LIMIT: Duration = Duration::from_secs(30);
+use gpuckpt_protocol::{Failure, Request, State, Status, Suspend};
+use nix::sys::signal::{SigSet, Signal};
+use std::{fs, io, os::unix::fs::MetadataExt, path::Path, time::UNIX_EPOCH};
 
 /// What becomes of the tree.
 #[derive(Clone, Copy)]
@@ -73,8 +57,12 @@ pub fn take(job: &Take) -> Result<(Manifest, Vec<String>), Failure> {
     let monitors = monitors::among(tree.iter().copied().filter(|other| !pids.contains(&other.0)))?;
     obstacles::check(&tree, &[&pids[..], &monitors].concat())?;
     connections::must_be_saved(job.root, &tree)?;
-    let dumper =
-        job.broker.map_or_else(|| Criu::find().map(Dumper::Own), |it| Ok(Dumper::Broker(it)))?;
+    let dumper = Dumper::new(job.broker)?;
+    let leave = match job.afterwards {
+        Afterwards::Runs => Leave::Running,
+        Afterwards::Ends => Leave::Nothing,
+        Afterwards::Stops(_) => Leave::Stopped,
+    };
     // A lock that is held for good is met here, while the server still runs.
     criu::take_lock()?;
     let mut manifest = describe(job, &monitors).map_err(cannot("look at", job.root.path("")))?;
@@ -84,7 +72,7 @@ pub fn take(job: &Take) -> Result<(Manifest, Vec<String>), Failure> {
     let _ = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]).thread_block();
     let saved = leave_the_gpu(job, &pids, &monitors, &mut manifest)
         .and_then(|()| obstacles::check(&tree, &[]))
-        .and_then(|()| dump(job, &place, &dumper, &tree, &mut manifest));
+        .and_then(|()| dumper.dump(job.root, &tree, &place, leave, &mut manifest));
     let kept = saved.and_then(|()| match job.afterwards {
         Afterwards::Stops(keep) => keep(&manifest),
         _ => Ok(()),
@@ -106,24 +94,6 @@ pub fn take(job: &Take) -> Result<(Manifest, Vec<String>), Failure> {
     let mut warnings = outer_files::warnings(&job.folder, &manifest).unwrap_or_default();
     warnings.extend(ports::warning(&sockets, manifest.saves_tcp));
     Ok((manifest, warnings))
-}
-
-/// Kills a tree that a snapshot has left stopped, and waits until it has gone.
-pub fn end(root: Target) {
-    let (tree, start) = (Vec::from_iter(Target::with_descendants(&[root].into())), Instant::now());
-    signal(&tree, Signal::SIGKILL);
-    while tree.iter().any(|process| process.is_alive()) && start.elapsed() < END_LIMIT {
-        thread::sleep(Duration::from_millis(2));
-    }
-}
-
-/// Continues a tree that a snapshot has left stopped.
-pub fn go_on(root: Target) {
-    signal(&Vec::from_iter(Target::with_descendants(&[root].into())), Signal::SIGCONT);
-}
-
-fn signal(tree: &[Target], signal: Signal) {
-    tree.iter().for_each(|process| _ = kill(Pid::from_raw(process.0.cast_signed()), signal));
 }
 
 fn check_tree(job: &Take, tree: &[Target]) -> Result<(), &'static str> {
@@ -173,12 +143,6 @@ fn describe(job: &Take, monitors: &[u32]) -> io::Result<Manifest> {
     })
 }
 
-/// The new snapshot's folder, and that of CRIU's images in it.
-struct Place {
-    top: OpenFolder,
-    criu: OpenFolder,
-}
-
 /// The server's user may pass through the folder, and owns only the GPU images.
 fn prepare(folder: &Folder, manifest: &Manifest) -> io::Result<Place> {
     let top = OpenFolder::create(&folder.0, 0o711)?;
@@ -190,7 +154,7 @@ fn prepare(folder: &Folder, manifest: &Manifest) -> io::Result<Place> {
     top.create_folder(Folder::SHM)?;
     top.create_folder(Folder::FILES)?;
     manifest.hand_over_images(&top);
-    Ok(Place { top, criu })
+    Ok(Place { folder: folder.clone(), top, criu })
 }
 
 fn leave_the_gpu(
@@ -214,75 +178,6 @@ fn leave_the_gpu(
         Client::new(pid).tell(&Request::StepAside).map_err(|error| Failure::from(error).of(pid))
     };
     pids.iter().try_for_each(|pid| step_aside(pid).map(drop))
-}
-
-/// Who runs CRIU.
-enum Dumper<'a> {
-    Own(Criu),
-    Broker(&'a Broker),
-}
-
-fn dump(
-    job: &Take,
-    place: &Place,
-    dumper: &Dumper,
-    tree: &[Target],
-    manifest: &mut Manifest,
-) -> Result<(), Failure> {
-    let externals = stdio::find(job.root, tree, manifest);
-    manifest.saves_tcp = connections::must_be_saved(job.root, tree)?;
-    let _lock = criu::take_lock()?;
-    match dumper {
-        Dumper::Own(criu) => dump_here(job, place, criu, tree, externals, manifest),
-        Dumper::Broker(broker) => {
-            let order = Dump { root: job.root.0, saves_tcp: manifest.saves_tcp, externals };
-            let dumped = broker.ask(&Ask::Dump(order), None).and_then(|_| {
-                let tree = Vec::from_iter(Target::with_descendants(&[job.root].into()));
-                seal::save_files(&tree, &place.top, manifest)
-                    .and_then(|()| manifest.write_draft(&place.top))
-                    .map_err(|error| {
-                        Failure::refusal(format!("cannot save the server's files: {error}"))
-                    })
-            });
-            if dumped.is_err() || matches!(job.afterwards, Afterwards::Runs) {
-                go_on(job.root);
-            }
-            dumped
-        }
-    }
-    .inspect_err(|_| shared_files::remove_links(&shared_files::find(tree)))
-}
-
-fn dump_here(
-    job: &Take,
-    place: &Place,
-    criu: &Criu,
-    tree: &[Target],
-    externals: Vec<String>,
-    manifest: &mut Manifest,
-) -> Result<(), Failure> {
-    let folder = &job.folder;
-    manifest.driver_sockets = driver_sockets::find(tree);
-    manifest.write_draft(&place.top).map_err(cannot("write to", &folder.0))?;
-    let images = place.criu.pinned_path();
-    let work = tempfile::tempdir().map_err(cannot("make a folder in", std::env::temp_dir()))?;
-    let mut command = criu.command("dump", &images, manifest.saves_tcp, work.path());
-    command
-        .args(["--tree", &job.root.0.to_string()])
-        .args(DUMP_OPTIONS)
-        .args(manifest.shell_job.then_some("--shell-job"))
-        .args(match job.afterwards {
-            Afterwards::Runs => Some("--leave-running"),
-            Afterwards::Ends => None,
-            Afterwards::Stops(_) => Some("--leave-stopped"),
-        })
-        .args(externals.iter().map(|name| format!("--external={name}")))
-        .stdout(Stdio::null())
-        .stderr(Stdio::piped());
-    seal::arrange(&mut command, job.root, folder);
-    criu.run(&mut command, &images, work.path())?;
-    *manifest = folder.read()?;
-    Ok(())
 }
 
 /// Brings each process back to the state that it had. Any command gives its socket its name back.

@@ -11,6 +11,7 @@ use axum::{
     http::{StatusCode, header},
     routing::get,
 };
+use gpuckpt_protocol::Failure;
 use gpuckpt_repo::Place;
 use gpuckpt_snapshot::check_criu;
 use rustix::process::geteuid;
@@ -54,7 +55,9 @@ fn broker_words(keeping: &Keeping) -> Result<Option<Vec<OsString>>, String> {
     broker::make_cache(keeping).map_err(|it| it.to_string())?;
     // A bucket may be out of reach for now, and the cache then serves.
     if !matches!(place, Place::Url(_)) {
-        repo::open(place, true, false).map_err(|it| it.to_string())?;
+        // The daemon never trusts others.
+        let without_the_flag = |it: Failure| it.to_string().replace(", or give --trust-others", "");
+        repo::open(place, true, false).map_err(without_the_flag)?;
     }
     let mut words = vec![broker::COMMAND.into(), format!("--repo={place}").into()];
     words.extend(caching.cache_limit.map(|limit| format!("--cache-limit={limit}").into()));

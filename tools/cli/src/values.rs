@@ -57,7 +57,8 @@ pub fn source(text: OsString) -> Result<Source, &'static str> {
 }
 
 pub fn place() -> impl TypedValueParser<Value = Place> {
-    OsStringValueParser::new().try_map(|text| match text.to_str().filter(|it| it.contains("://")) {
+    let is_url = |it: &&str| it.contains("://") || units::clean(it).starts_with("s3:");
+    OsStringValueParser::new().try_map(move |text| match text.to_str().filter(is_url) {
         Some(text) => url(text).map(Place::Url).or(Err("expected a folder, or s3://BUCKET/PREFIX")),
         None if text.to_str().is_some_and(|it| units::clean(it) == "daemon") => Ok(Place::Daemon),
         None => absolute(text).map(Place::Folder),

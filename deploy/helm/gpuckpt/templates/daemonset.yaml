@@ -1,4 +1,7 @@
 {{- $paths := .Values.paths }}
+{{- if and .Values.snapshots.url (not .Values.snapshots.enabled) }}
+{{- fail "snapshots.url has no effect without snapshots.enabled=true" }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -15,6 +18,7 @@ spec:
     metadata:
       labels:
         {{- include "gpuckpt.selector" . | nindent 8 }}
+      annotations: {{ toJson .Values.podAnnotations }}
     spec:
       # The daemon must see the pods' processes.
       hostPID: true
@@ -22,6 +26,7 @@ spec:
       terminationGracePeriodSeconds: 10
       priorityClassName: {{ .Values.priorityClassName | quote }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
+      affinity: {{ toJson .Values.affinity }}
       tolerations: {{ toJson .Values.tolerations }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       {{- with .Values.runtimeClassName }}

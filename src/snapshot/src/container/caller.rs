@@ -1,13 +1,13 @@
 //! The process that asks the broker, as the kernel shows it.
 
 use super::{kernel, rights::Rights};
-use gpuckpt_host::{Target, all_processes};
+use gpuckpt_host::{Target, all_processes, locks::lock_folder};
 use gpuckpt_protocol::Failure;
 use rustix::thread::CapabilitySet;
 use std::{
     fs::{self, File},
     io,
-    os::unix::fs::MetadataExt,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
     thread,
     time::Duration,
 };
@@ -19,6 +19,7 @@ const TOO_STRONG: CapabilitySet = CapabilitySet::SYS_PTRACE.union(CapabilitySet:
 
 /// A runtime that starts a probe has them for a moment, so such a process must be there at each of these looks.
 const LOOKS: u32 = 20;
+const TURN_LIMIT: Duration = Duration::from_secs(120);
 
 /// Its namespaces and its root stay those that have been checked, whatever it does afterwards.
 pub struct Caller {
@@ -37,7 +38,7 @@ impl Caller {
     pub fn new(process: Target, (user, group): (u32, u32)) -> Result<Self, Failure> {
         let caller = Self::look_at(process)
             .map_err(|error| Failure::refusal(format!("cannot look at the caller: {error}")))?;
-        let credentials = &caller.rights.credentials;
+        let (credentials, _turn) = (&caller.rights.credentials, caller.await_turn()?);
         match caller.obstacle() {
             Some(why) => Err(Failure::refusal(why)),
             None if (credentials.user, credentials.group) != (user, group) => {
@@ -45,6 +46,11 @@ impl Caller {
             }
             None => Ok(caller),
         }
+    }
+
+    /// Waits until no CRIU is at work in the container. Two could be led to each other's files.
+    pub(super) fn await_turn(&self) -> Result<Option<File>, Failure> {
+        lock_folder(format!("/proc/self/fd/{}", self.pids.as_raw_fd()).as_ref(), TURN_LIMIT)
     }
 
     fn look_at(process: Target) -> io::Result<Self> {

@@ -11,7 +11,11 @@ use nix::{
     mount::{MsFlags, mount},
     sched::{CloneFlags, setns, unshare},
 };
-use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::{
+    fs::statvfs,
+    io::{FdFlags, fcntl_setfd},
+    mount::{MountFlags, mount_remount},
+};
 use std::{
     env,
     fs::{self, File},
@@ -25,6 +29,7 @@ use std::{
     thread,
 };
 
+const MIN_BYTES: u64 = 1 << 20;
 const STDERR: &str = "stderr";
 
 /// A file system in memory that only this process has mounted. Its pages count against whoever writes them.
@@ -46,6 +51,14 @@ impl Workshop {
             symlink(plugin, plugins.join(criu_confine::FILE))
         };
         make().map(|()| Self { path: empty.into() }).map_err(cannot("mount a tmpfs on", empty))
+    }
+
+    /// A write past the limit fails, where one past the container's own would have a process killed.
+    pub(super) fn limit_to(&self, bytes: u64) -> io::Result<()> {
+        let disk = statvfs(&self.path)?;
+        // A size of 0 would mean no limit.
+        let size = format!("size={}", bytes.clamp(MIN_BYTES, disk.f_blocks * disk.f_frsize));
+        Ok(mount_remount(&self.path, MountFlags::NOSUID | MountFlags::NODEV, size)?)
     }
 }
 
@@ -97,6 +110,7 @@ impl<'a> Confined<'a> {
 
     /// `images` is where a dump's progress shows.
     pub fn run(&mut self, images: &Path, restore: Option<RestoreTerms>) -> Result<(), Failure> {
+        let _turn = self.caller.await_turn()?;
         let child = self.spawn(restore);
         self.passed.clear();
         let stderr = self.work.path().join(STDERR);

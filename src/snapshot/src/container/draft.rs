@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Folder, Manifest, cannot, checksums,
-    criu::DUMP_OPTIONS,
+    criu::dump_options,
     criu_images::Images,
     driver_sockets::{self, DriverSocket},
 };
@@ -48,11 +48,16 @@ struct Dumped {
 }
 
 impl<'a> Draft<'a> {
-    /// Also returns the folder that the container gets.
-    pub fn new(caller: &'a Caller, workshop: &'a Workshop) -> Result<(Self, OwnedFd), Failure> {
+    /// It may take so many `bytes`. Also returns the folder that the container gets.
+    pub fn new(
+        caller: &'a Caller,
+        workshop: &'a Workshop,
+        bytes: u64,
+    ) -> Result<(Self, OwnedFd), Failure> {
         let (lent, snapshot) = (workshop.path.join("lent"), Folder(workshop.path.join("snapshot")));
         let draft = Self { place: (caller, workshop), lent, snapshot, dumped: None };
         let make = || {
+            workshop.limit_to(bytes)?;
             for folder in [&draft.lent, &draft.snapshot.criu()] {
                 fs::create_dir_all(folder.parent().unwrap_or(folder))?;
                 fs::create_dir(folder)?;
@@ -69,8 +74,8 @@ impl<'a> Draft<'a> {
         (credentials.user, credentials.group)
     }
 
-    /// Has CRIU dump the tree, and leave it stopped.
-    pub fn dump(&mut self, order: Dump) -> Result<(), Failure> {
+    /// Has CRIU dump the tree, and leave it stopped. CRIU has the `watched` descriptor open until it ends.
+    pub fn dump(&mut self, order: Dump, watched: OwnedFd) -> Result<(), Failure> {
         let (caller, images) = (self.place.0, Images(self.snapshot.criu()));
         if fs::read_dir(&images.0).is_ok_and(|mut files| files.next().is_some()) {
             return Err(Failure::refusal("a snapshot has one dump"));
@@ -82,10 +87,8 @@ impl<'a> Draft<'a> {
         let driver_sockets = driver_sockets::find(&caller.tree_of(order.root)?);
         let folder = kernel::detach(&images.0, true).map_err(cannot("use", &images.0))?;
         let mut criu = Confined::new(self.place, "dump", folder, order.saves_tcp)?;
-        criu.command
-            .args(["--tree", &order.root.to_string(), "--leave-stopped"])
-            .args(DUMP_OPTIONS);
-        criu.command.args(order.externals.iter().map(|name| format!("--external={name}")));
+        criu.command.arg("--leave-stopped").args(dump_options(&order));
+        criu.pass(watched).map_err(cannot("prepare the dump to", &images.0))?;
         criu.run(&images.0, None)?;
         let mut filters = Filters::read(&images).map_err(cannot("read", &images.0))?;
         caller.rights.must_cover(&images, &filters)?;

@@ -10,7 +10,10 @@ pub const SCOPE_MOUNT: &str = "/.gpuckpt-scope";
 
 /// Such as `namespace:default`, `scope:team-a` or `user:1000`. The kubelet has a folder for each pod in `pod_logs`.
 pub fn scope_of(caller: &Caller, pod_logs: &Path) -> Result<String, Failure> {
-    if let Some(pod) = pod_in(&caller.cgroups) {
+    if caller.cgroups.contains("kubepods") {
+        let pod = pod_in(&caller.cgroups).ok_or(Failure::refusal(
+            "the container's cgroup is named like a pod's, and is not below a kubelet's usual root",
+        ))?;
         let folders = fs::read_dir(pod_logs).into_iter().flatten().flatten();
         let mut names = folders.filter_map(|it| it.file_name().into_string().ok());
         let namespace = names.find_map(|name| namespace_in(&name, &pod).map(String::from));
@@ -26,7 +29,12 @@ pub fn scope_of(caller: &Caller, pod_logs: &Path) -> Result<String, Failure> {
 /// The uid in the outermost cgroup named `podUID`, or `kubepods-besteffort-podUID.slice` under systemd.
 fn pod_in(cgroups: &str) -> Option<String> {
     let below_the_kubelet = cgroups.lines().filter_map(|line| line.split_once("kubepods"));
-    let mut words = below_the_kubelet.flat_map(|(_, path)| path.split('/'));
+    // Whoever owns another cgroup could give those names to its children.
+    let is_the_kubelets =
+        |above: &str| above.split('/').skip(1).all(|it| it.is_empty() || it.starts_with("kubelet"));
+    let mut words = below_the_kubelet
+        .filter(|(above, _)| is_the_kubelets(above))
+        .flat_map(|(_, path)| path.split('/'));
     words.find_map(|name| {
         let uid = name.strip_prefix("pod").or(name.rsplit_once("-pod").map(|it| it.1))?;
         Some(uid.trim_end_matches(".slice").replace('_', "-"))
@@ -57,10 +65,12 @@ mod tests {
         for cgroup in [
             "0::/kubepods/besteffort/pod12-ab/f00/pod99",
             "0::/kubepods/pod12-ab/f00",
+            "0::/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod12_ab.slice/cri-f00.scope",
             "4:memory:/\n0::/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod12_ab.slice/cri-f00.scope",
         ] {
             assert_eq!(pod_in(cgroup).as_deref(), Some("12-ab"), "{cgroup}");
         }
+        assert_eq!(pod_in("0::/docker/f00/kubepods/pod12-ab"), None);
         assert_eq!(pod_in("0::/machine.slice/libpod-f00.scope/podman"), None);
         assert_eq!(namespace_in("team-a_llama-0_12-ab", "12-ab"), Some("team-a"));
         assert_eq!(namespace_in("team-a_llama-0_912-ab", "12-ab"), None);

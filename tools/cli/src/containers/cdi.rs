@@ -3,7 +3,7 @@
 //! The spec names a copy of the installation. An upgrade makes another copy, so a running container keeps its own.
 
 use super::{CdiArguments, hook};
-use crate::{Output, installation, service};
+use crate::{Output, installation, service, values::cdi_name};
 use anyhow::{Context, Result, anyhow};
 use gpuckpt_host::{OpenFolder, locks::make_runtime_folder};
 use gpuckpt_protocol::units::plain;
@@ -11,7 +11,7 @@ use gpuckpt_repo::short_hash;
 use gpuckpt_snapshot::container::SCOPE_MOUNT;
 use serde_json::{Value, json};
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     env,
     fs::{self, Permissions},
     io::Write,
@@ -30,6 +30,10 @@ const RUNTIME_FOLDER: &str = "/run/gpuckpt";
 pub const PYTHON_VARIABLE: &str = "_GPUCKPT_PYTHON";
 
 pub fn run(CdiArguments { output, dir, scope }: CdiArguments) -> Result<Output> {
+    anyhow::ensure!(
+        output.extension().is_some_and(|it| it == "json" || it == "yaml"),
+        "a runtime reads {output:?} only if its name ends in .json or .yaml"
+    );
     let remedy = "run as root, or name another place with";
     let copy = copy_installation(&dir)
         .with_context(|| format!("cannot copy gpuckpt to {dir:?} ({remedy} --dir)"))?;
@@ -42,7 +46,10 @@ pub fn run(CdiArguments { output, dir, scope }: CdiArguments) -> Result<Output> 
         ("library".to_owned(), json!({ "env": [variable] })),
         (SHARE.into(), json!({ "env": [variable, "GPUCKPT_SHARE=1"] })),
     ]);
-    for name in scope {
+    // The spec is gone after a boot, and the scopes' folders are not.
+    let earlier = fs::read_dir(dir.join("scopes")).into_iter().flatten().flatten();
+    let earlier = earlier.filter_map(|it| cdi_name(it.file_name().to_str()?).ok());
+    for name in BTreeSet::from_iter(earlier.chain(scope)) {
         let folder = dir.join("scopes").join(&name);
         OpenFolder::create(&folder, 0o755).with_context(|| format!("cannot make {folder:?}"))?;
         let edits = json!({ "env": [variable], "mounts": [mount(&folder, SCOPE_MOUNT, "ro")] });
@@ -79,12 +86,8 @@ fn mount(from: &Path, to: impl AsRef<Path>, mode: &str) -> Value {
     json!({ "hostPath": from, "containerPath": to.as_ref(), "options": ["bind", "nosuid", "nodev", mode] })
 }
 
-/// The runtime may read it at any moment, and reads only files that end in `.json` or `.yaml`.
+/// The runtime may read it at any moment.
 fn write_spec(output: &Path, spec: &Value) -> Result<()> {
-    anyhow::ensure!(
-        output.extension().is_some_and(|it| it == "json" || it == "yaml"),
-        "a runtime reads it only if its name ends in .json or .yaml"
-    );
     let folder = output.parent().unwrap_or(output);
     OpenFolder::create(folder, 0o755)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{installation, service, values};
 use gpuckpt_control::daemon::Channel;
-use gpuckpt_host::{OpenFolder, Target, locks::lock_folder};
+use gpuckpt_host::{OpenFolder, Target};
 use gpuckpt_protocol::{
     ErrorKind, Failure,
     broker::{Answer, Ask},
@@ -36,8 +36,6 @@ use std::{
 
 /// The hidden subcommand that calls [`run`].
 pub const COMMAND: &str = "broker";
-/// How long it waits for another broker of the same container.
-const TURN_LIMIT: Duration = Duration::from_secs(120);
 /// How long the caller may be silent, as while its server leaves the GPU or waits for room.
 const PATIENCE: Duration = Duration::from_secs(3600);
 
@@ -71,8 +69,6 @@ fn serve(keeping: &Keeping, channel: &Channel) -> Result<(), Failure> {
     let (process, cache) = (Target(peer.pid().cast_unsigned()), make_cache(keeping)?);
     let plugin = installation::criu_plugin().map_err(Failure::refusal)?;
     let workshop = Workshop::new(&cache.join("workshop"), &plugin)?;
-    // Two CRIUs in one container could be led to each other's files.
-    let _turn = lock_folder(&process.path("ns/pid"), TURN_LIMIT)?;
     let caller = Caller::new(process, (peer.uid(), peer.gid()))?;
     let place = keeping.repo.as_ref().ok_or(Failure::refusal("the broker has no --repo"))?;
     let site = Site {
@@ -146,12 +142,14 @@ impl<'a> Session<'a> {
                 );
                 done(())
             }
-            Ask::Stage => {
-                let (draft, lent) = Draft::new(&site.caller, &site.workshop)?;
+            Ask::Stage { bytes } => {
+                let (draft, lent) = Draft::new(&site.caller, &site.workshop, bytes)?;
                 self.draft = Some(draft);
                 return Ok((done(()), Some(lent)));
             }
-            Ask::Dump(order) => self.draft.as_mut().ok_or_else(unstaged)?.dump(order).map(done)?,
+            Ask::Dump(order) => {
+                self.draft.as_mut().ok_or_else(unstaged)?.dump(order, descriptor?).map(done)?
+            }
             Ask::Store { keep } => {
                 let draft = self.draft.take().ok_or_else(unstaged)?;
                 self.store(draft, keep)?

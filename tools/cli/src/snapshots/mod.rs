@@ -71,8 +71,9 @@ fn carry_out(
     changes::carry_out(&Request::Suspend(until_woken), pids, None)?;
     // The outermost, since a worker may lead a process group of its own.
     let above = std::iter::successors(Some(Target(pids[0])), |it| it.parent());
-    let root =
-        above.take_while(|it| it.is_preloaded().unwrap_or(false)).last().unwrap_or(Target(pids[0]));
+    // Where every program has the library, so has the `gpuckpt run` above the server.
+    let is_the_servers = |it: &Target| it.is_preloaded().unwrap_or(false) && it.name() != "gpuckpt";
+    let root = above.take_while(is_the_servers).last().unwrap_or(Target(pids[0]));
     let (before, start) = (statuses()?, Instant::now());
     while start.elapsed() < TURN_LIMIT {
         // It takes a moment to register, and the daemon may be restarting.

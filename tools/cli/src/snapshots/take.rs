@@ -98,6 +98,12 @@ fn to_repository(
     if arguments.leave_running || taken.is_err() {
         keep_images_elsewhere(&job.members);
     }
+    // A snapshot is worth keeping also if the server could not be resumed.
+    let whole =
+        (arguments.leave_running && taken.is_err()).then(|| job.folder.read().ok()).flatten();
+    if let Some(Err(failure)) = whole.as_ref().map(store) {
+        say(failure);
+    }
     let (manifest, warnings) = taken?;
     let outcome = if !arguments.leave_running {
         if arguments.inside.is_none() {

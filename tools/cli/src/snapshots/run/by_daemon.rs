@@ -23,8 +23,9 @@ use gpuckpt_protocol::{
 use gpuckpt_repo::Place;
 use gpuckpt_snapshot::{
     Afterwards, Broker, Launch, Lent, Manifest, Restore, Restored, Take, has_images_in,
+    room_for_a_snapshot,
 };
-use rustix::thread::{CapabilitySet, capabilities, gettid};
+use rustix::thread::{CapabilitySet, capabilities};
 use std::{
     cell::OnceCell,
     sync::Mutex,
@@ -34,8 +35,7 @@ use std::{
 
 /// How long it waits for a daemon that is being restarted or upgraded.
 const DAEMON_LIMIT: Duration = Duration::from_secs(30);
-/// A server starts above this pid. The first processes of a later container then leave its pids free.
-const FIRST_PID: i32 = 1024;
+const RESTORE_TRIES: u32 = 3;
 
 /// The folders of earlier snapshots, in which a server that could not be resumed has its only images.
 static NEEDED: Mutex<Vec<Lent>> = Mutex::new(Vec::new());
@@ -71,19 +71,29 @@ pub fn connect(named: &Named) -> Result<Broker, Failure> {
     broker.ask(&Ask::Name { name: name.into(), repo }, None).map(|_| broker)
 }
 
-/// Uses up the container's first pids. Only a privileged process could skip them.
-pub fn skip_the_first_pids() {
-    let next = || thread::Builder::new().spawn(|| gettid().as_raw_pid()).ok()?.join().ok();
-    while next().is_some_and(|id| id < FIRST_PID) {}
+/// It starts again if the daemon is replaced meanwhile.
+pub fn restore_newest<'a>(
+    wish: &Wish,
+    job: impl Fn() -> Result<Restore<'a>, Failure>,
+) -> Result<Chosen, Miss> {
+    let mut tries = 1..RESTORE_TRIES;
+    loop {
+        let broker = connect(wish.named).map_err(Miss::Trouble)?;
+        let job = Restore { broker: Some(&broker), ..job().map_err(Miss::Trouble)? };
+        match restore_through(&broker, wish, &job) {
+            Err(miss) if broker.has_gone() && tries.next().is_some() => {
+                say(format!("{}; trying again", miss.failure()))
+            }
+            done => return done,
+        }
+    }
 }
 
-pub fn restore_newest(wish: &Wish, job: Restore) -> Result<Chosen, Miss> {
-    let broker = connect(wish.named).map_err(Miss::Trouble)?;
-    let job = Restore { broker: Some(&broker), ..job };
+fn restore_through(broker: &Broker, wish: &Wish, job: &Restore) -> Result<Chosen, Miss> {
     let history = broker.ask(&Ask::History { is_strict: wish.is_strict }, None);
     match history.map_err(Miss::Trouble)? {
         Answer::History(snapshots) if !snapshots.is_empty() => {
-            newest_that_fits(snapshots, wish, |id| match restore(&broker, id, wish, &job) {
+            newest_that_fits(snapshots, wish, |id| match restore(broker, id, wish, job) {
                 Ok(restored) => Ok((restored, 0)),
                 Err(miss) => Err((miss, broker.has_met_damage())),
             })
@@ -97,9 +107,9 @@ pub fn restore_newest(wish: &Wish, job: Restore) -> Result<Chosen, Miss> {
 }
 
 fn restore(broker: &Broker, id: &str, wish: &Wish, job: &Restore) -> Result<Restored, Miss> {
-    // A job whose rights have changed must not start afresh unnoticed.
+    // A job whose rights have changed must neither start afresh nor go back to an older snapshot.
     let refused = |it: Failure| match it.kind {
-        Some(ErrorKind::InvalidValue) => Miss::Unsure(it),
+        Some(ErrorKind::InvalidValue) if !wish.is_strict => Miss::Unsure(it),
         _ => Miss::Trouble(it),
     };
     let lent = broker.borrow(&Ask::Open { id: id.into() }).map_err(refused)?;
@@ -126,15 +136,16 @@ pub fn take(
 ) -> Result<String, Failure> {
     let (start, broker, stored) = (Instant::now(), connect(&arguments.named)?, OnceCell::new());
     let members = choose(&[root.0], Choice::Trees).map_err(|(pid, error)| failure(pid, error))?;
-    let lent = broker.borrow(&Ask::Stage)?;
-    let store = |_: &Manifest| {
-        broker.ask(&Ask::Store { keep: arguments.keep }, None).map(|it| _ = stored.set(it))
-    };
+    let bytes = room_for_a_snapshot();
+    let lent = broker.borrow(&Ask::Stage { bytes })?;
+    let store =
+        || broker.ask(&Ask::Store { keep: arguments.keep }, None).map(|it| _ = stored.set(it));
+    let keep = |_: &Manifest| store();
     let job = Take {
         root,
         members,
         folder: lent.folder(),
-        afterwards: if is_the_last { Afterwards::Stops(&store) } else { Afterwards::Runs },
+        afterwards: if is_the_last { Afterwards::Stops(&keep) } else { Afterwards::Runs },
         launch: Some(launch.clone()),
         discard: arguments.discard,
         machine: nvml::machine()?,
@@ -143,6 +154,8 @@ pub fn take(
     };
     let (stall_start, taken) = (Instant::now(), take_and_warn(&job));
     let stalled = stall_start.elapsed().as_secs_f64();
+    // A snapshot is worth keeping also if the server could not be resumed.
+    let kept = (!is_the_last && job.folder.is_dumped()).then(store);
     if is_the_last && taken.is_ok() {
         gpuckpt_snapshot::end(root);
     } else {
@@ -151,11 +164,11 @@ pub fn take(
     let mut needed = NEEDED.lock().expect("nothing panics with it");
     needed.push(lent);
     needed.retain(|it| has_images_in(root, &it.folder().0));
-    let (manifest, _) = taken?;
-    if !is_the_last {
-        store(&manifest)
-            .map_err(|it| Failure::refusal(format!("{it}. The server is as it was")))?;
-    }
+    taken.map_err(|it| match it.message.contains("No space left") {
+        true => Failure::refusal(format!("the snapshot needs more than the {} that the container's memory has left; raise its limit: {it}", Bytes(bytes))),
+        false => it,
+    })?;
+    kept.transpose().map_err(|it| Failure::refusal(format!("{it}. The server is as it was")))?;
     let Some(Answer::Stored { id, bytes, new_bytes }) = stored.get() else {
         return Err(Failure::refusal("the daemon's answer is of the wrong kind"));
     };

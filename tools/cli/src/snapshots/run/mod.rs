@@ -17,11 +17,19 @@ use gpuckpt_protocol::{Failure, Request};
 use gpuckpt_snapshot::{Ending, Launch, check_criu, this_program};
 use reaper::Reaper;
 use rustix::process::Pid;
+use signal_hook::{
+    consts::{SIGINT, SIGTERM},
+    flag::register_conditional_shutdown,
+};
 use std::{
     io,
     os::{fd::AsFd, unix::process::CommandExt},
     process::Command,
-    sync::mpsc::{self, Sender},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc::{self, Sender},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -35,12 +43,15 @@ const ROOM_LIMIT: Duration = Duration::from_secs(30);
 pub fn run(arguments: &'static RunArguments) -> Result<u8, Failure> {
     let launch = Launch::new(&arguments.command, &arguments.replica.env, &arguments.match_env);
     let asks_the_daemon = by_daemon::is_needed(&arguments.named);
+    let is_starting = exit_at_signals_as_first_process()
+        .map_err(|error| cannot("handle signals")(error.into()))?;
     let restored = restore(arguments, &launch, asks_the_daemon)?;
     let (sender, events) = mpsc::channel();
     let awaits_readiness =
         restored.is_none() && prepare_snapshots(arguments, asks_the_daemon, sender.clone())?;
     supervisor::pass_signals_to(sender.clone())
         .map_err(|error| cannot("handle signals")(error.into()))?;
+    is_starting.store(false, SeqCst);
     let (root, child) = match restored.map(|it| (it.restored.pid, it.restored.ending)) {
         Some((root, Ending::Parent(parent))) => (root, Pid::from_child(&parent)),
         Some((root, Ending::Pipe(pipe))) => {
@@ -49,7 +60,7 @@ pub fn run(arguments: &'static RunArguments) -> Result<u8, Failure> {
         }
         None => {
             if asks_the_daemon {
-                by_daemon::skip_the_first_pids();
+                gpuckpt_snapshot::leave_a_gap();
             }
             start_plainly(arguments).map_err(|error| cannot("start the command")(error.into()))?
         }
@@ -61,6 +72,15 @@ pub fn run(arguments: &'static RunArguments) -> Result<u8, Failure> {
     Ok(Supervisor::new(arguments, launch, (root, child), by_daemon).run(&events, awaits_readiness))
 }
 
+/// A container's first process gets no signal that it does not handle. This holds while the result is true.
+fn exit_at_signals_as_first_process() -> io::Result<Arc<AtomicBool>> {
+    let is_starting = Arc::new(AtomicBool::new(true));
+    for signal in [SIGINT, SIGTERM].into_iter().filter(|_| std::process::id() == 1) {
+        register_conditional_shutdown(signal, 128 + signal, is_starting.clone())?;
+    }
+    Ok(is_starting)
+}
+
 /// `None` if the command is to be started. It says which, and why.
 fn restore(
     arguments: &RunArguments,
@@ -70,7 +90,8 @@ fn restore(
     let (start, RunArguments { named, caching, command, replica, .. }) =
         (Instant::now(), arguments);
     let carry_out = |request: &Request, pids: &[u32]| carry_out(request, pids, Some(ROOM_LIMIT));
-    let job = restore::prepare(replica, [io::stdout().as_fd(), io::stderr().as_fd()], &carry_out);
+    let job =
+        || restore::prepare(replica, [io::stdout().as_fd(), io::stderr().as_fd()], &carry_out);
     let is_strict = arguments.snapshot_every.is_some();
     let wish = Wish {
         named,
@@ -79,11 +100,11 @@ fn restore(
         differs: &|manifest| manifest.differs_from(command, launch),
         is_strict,
     };
-    let restore = |job| match asks_the_daemon {
+    let restored = match asks_the_daemon {
         true => by_daemon::restore_newest(&wish, job),
-        false => restore_newest(&wish, &job),
+        false => job().map_err(Miss::Trouble).and_then(|job| restore_newest(&wish, &job)),
     };
-    match job.map_err(Miss::Trouble).and_then(restore) {
+    match restored {
         Ok(chosen) => {
             let (label, pid) = (&chosen.label, chosen.restored.pid);
             let seconds = start.elapsed().as_secs_f64();

@@ -26,6 +26,8 @@ use std::{
 
 /// A health check's connection can be in the way of the first snapshot, so that is tried so often.
 const FIRST_TRIES: u32 = 3;
+/// A node that is drained or upgraded replaces its daemon at about the time that it ends a job.
+const LAST_TRIES: u32 = 3;
 const RETRY: Duration = Duration::from_secs(1);
 /// How long it tries to resume a server that a snapshot has left suspended.
 const REVIVAL_LIMIT: Duration = Duration::from_secs(600);
@@ -44,10 +46,11 @@ pub enum Event {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Purpose {
+    Periodic,
     /// With the tries that are left.
     First(u32),
-    Periodic,
-    Last,
+    /// Likewise.
+    Last(u32),
 }
 
 pub struct Supervisor {
@@ -131,7 +134,8 @@ impl Supervisor {
                 Ok(Event::Signal(SIGTERM, _)) if self.arguments.snapshot_every.is_some() => {
                     if !std::mem::replace(&mut self.is_terminating, true) {
                         say("taking a last snapshot, for SIGTERM");
-                        self.next = Some((Instant::now(), Purpose::Last));
+                        let tries = if self.by_daemon.is_some() { LAST_TRIES } else { 1 };
+                        self.next = Some((Instant::now(), Purpose::Last(tries)));
                     }
                 }
                 Ok(Event::Signal(SIGCHLD, _)) | Err(_) => {}
@@ -187,7 +191,8 @@ impl Supervisor {
             let (arguments, launch, root) =
                 (self.arguments, self.launch.clone(), Target(self.root));
             let take = move || {
-                let taken = by_daemon::take(arguments, &launch, root, purpose == Purpose::Last);
+                let taken =
+                    by_daemon::take(arguments, &launch, root, matches!(purpose, Purpose::Last(_)));
                 events.send(Event::Taken(taken.map(say).map_err(say).is_ok()))
             };
             return thread::Builder::new().spawn(take).map(|_| None);
@@ -206,7 +211,7 @@ impl Supervisor {
             .args(keep.map(|count| format!("--keep={count}")))
             .args(named.trust_others.then_some("--trust-others"))
             .args(discard.then_some("--discard"))
-            .args((purpose != Purpose::Last).then_some("--leave-running"))
+            .args((!matches!(purpose, Purpose::Last(_))).then_some("--leave-running"))
             // No progress bar then mixes with the server's output.
             .env("TERM", "dumb")
             .stdin(Stdio::null())
@@ -239,8 +244,11 @@ impl Supervisor {
             self.revive();
         }
         match purpose {
-            Purpose::Last if has_succeeded => self.exit_code = Some(TERMINATED),
-            Purpose::Last => {
+            Purpose::Last(_) if has_succeeded => self.exit_code = Some(TERMINATED),
+            Purpose::Last(tries @ 2..) => {
+                self.next = Some((Instant::now(), Purpose::Last(tries - 1)))
+            }
+            Purpose::Last(_) => {
                 say("the job gets the SIGTERM, without a last snapshot");
                 self.forward(SIGTERM, true);
             }
