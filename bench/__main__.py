@@ -23,10 +23,9 @@ from bench import (
     link,
     overhead,
     preemption,
+    report,
     savings,
     sharing,
-    sharing_tables,
-    snapshot_tables,
     snapshots,
     swap,
     switching,
@@ -125,7 +124,7 @@ def main() -> None:
             arguments.out.write_text(json.dumps(rounded, indent=1) + "\n")
     if "engines" in results:
         print(engine_tables.markdown(results))
-    print(sharing_tables.markdown(results), snapshot_tables.markdown(results), sep="", end="")
+    print(report.serving(results), end="")
     if not set(rows) <= {*WITH_ENGINES, *sharing.MEASUREMENTS, *snapshots.MEASUREMENTS}:
         print(tables.markdown(results))
     if failed:

@@ -72,12 +72,20 @@ def remarks(name: str, figures: Json) -> Iterator[str]:
         yield f"{OWN_WAYS[name]} takes {first['seconds']:.1f} s the first time."
     if count := figures.get("cycles_under_load"):
         yield f"{count} cycles under streaming requests failed no request and changed no answer."
-    if load := figures.get("throughput"):
-        yield (
-            f"Under load it makes {mean(load['preloaded']):.0f} tokens a second with the library "
-            f"and {mean(load['plain']):.0f} without: {load['change_percent']:+.2f}% "
-            f"± {load['standard_error_percent']:.2f}."
-        )
+
+
+def throughput(results: Json) -> str:
+    figures = results.get("throughput", {}).get("vllm_throughput", {})
+    rows = (
+        [
+            label,
+            *(f"{mean(load[side]):.0f}" for side in ("plain", "preloaded")),
+            f"{load['change_percent']:+.2f}% ± {load['standard_error_percent']:.2f}",
+        ]
+        for key, label in (("fresh", "Never suspended"), ("resumed", "After a cycle"))
+        if (load := figures.get(key))
+    )
+    return table("vLLM's tokens a second under load", ["", "Plain", "Preloaded", "Change"], rows)
 
 
 def markdown(results: Json) -> str:

@@ -5,20 +5,31 @@ Usage: python3 -m bench.report
 
 import json
 
-from bench import engine_tables, tables
+from bench import engine_tables, sharing_tables, snapshot_tables, tables
 from bench.cycles import Json
 from tools.devkit.product import ROOT
 
 ENGINES, RESULTS = ROOT / "bench/engines.json", ROOT / "bench/results.json"
+SERVING = ROOT / "bench/serving.json"
 PAGE = ROOT / "docs/reference/benchmarks.md"
 END = "<!-- End -->\n"
 PEER, OURS = "#9aa0a6", "#1a73e8"
 
 
+def serving(results: Json) -> str:
+    """The figures of the rows that are neither an engine's cycles nor synthetic."""
+    parts = (engine_tables.throughput, sharing_tables.markdown, snapshot_tables.markdown)
+    return "\n".join(filter(None, (part(results) for part in parts)))
+
+
 def page() -> str:
     """The page, with each file's figures between its markers."""
     text = PAGE.read_text()
-    for file, markdown in ((ENGINES, engine_tables.markdown), (RESULTS, tables.markdown)):
+    for file, markdown in (
+        (ENGINES, engine_tables.markdown),
+        (SERVING, lambda results: f"{tables.machine(results)}\n{serving(results)}"),
+        (RESULTS, tables.markdown),
+    ):
         start = f"<!-- Made by bench/report.py from {file.name} -->\n"
         before, rest = text.split(start)
         figures = markdown(json.loads(file.read_text()))
