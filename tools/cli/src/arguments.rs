@@ -3,7 +3,8 @@
 use crate::{
     containers::{CdiArguments, PluginArguments},
     snapshots::arguments::{
-        Keeping, RepoArguments, RestoreArguments, Room, RunArguments, SnapshotArguments,
+        BROKER_COMMAND, Keeping, RepoArguments, RestoreArguments, Room, RunArguments,
+        SnapshotArguments,
     },
     values::{DeviceMap, Pids, address, device_map, path, pid, pids, size, timeout, url},
 };
@@ -173,7 +174,7 @@ pub enum Command {
     Parent,
     #[command(name = crate::snapshots::run::reaper::COMMAND, hide = true)]
     Reaper { root: u32 },
-    #[command(name = crate::snapshots::broker::COMMAND, hide = true)]
+    #[command(name = BROKER_COMMAND, hide = true)]
     Broker(Keeping),
     #[command(name = crate::containers::hook::COMMAND, hide = true)]
     CdiHook,

@@ -4,7 +4,10 @@ use crate::{
     arguments::DaemonArguments,
     installation, metrics, nvml,
     service::{allow_all_descriptors, become_a_service, runtime_folder},
-    snapshots::{arguments::Keeping, broker, repo},
+    snapshots::{
+        arguments::{BROKER_COMMAND, Keeping},
+        broker, repo,
+    },
 };
 use axum::{
     Router,
@@ -59,7 +62,7 @@ fn broker_words(keeping: &Keeping) -> Result<Option<Vec<OsString>>, String> {
         let without_the_flag = |it: Failure| it.to_string().replace(", or give --trust-others", "");
         repo::open(place, true, false).map_err(without_the_flag)?;
     }
-    let mut words = vec![broker::COMMAND.into(), format!("--repo={place}").into()];
+    let mut words = vec![BROKER_COMMAND.into(), format!("--repo={place}").into()];
     words.extend(caching.cache_limit.map(|limit| format!("--cache-limit={limit}").into()));
     words.extend([
         "--cache".into(),

@@ -2,7 +2,10 @@
 //!
 //! The spec names a copy of the installation. An upgrade makes another copy, so a running container keeps its own.
 
-use super::{CdiArguments, hook};
+use super::{
+    CdiArguments,
+    hook::{self, LIBEXEC},
+};
 use crate::{Output, installation, service, values::cdi_name};
 use anyhow::{Context, Result, anyhow};
 use gpuckpt_host::{OpenFolder, locks::make_runtime_folder};
@@ -22,9 +25,8 @@ use std::{
 pub const KIND: &str = "gpuckpt.io/runtime";
 /// The device that also turns sharing on.
 pub const SHARE: &str = "share";
-/// Where a container has the command, the folder with the library, and the runtime folder.
-pub const COMMAND: &str = "/usr/local/bin/gpuckpt";
-pub const LIBEXEC: &str = "/usr/local/libexec/gpuckpt";
+/// Where a container has the command and the runtime folder.
+const COMMAND: &str = "/usr/local/bin/gpuckpt";
 const RUNTIME_FOLDER: &str = "/run/gpuckpt";
 /// The library adds its value to `PYTHONPATH`. The spec could only replace the image's own.
 pub const PYTHON_VARIABLE: &str = "_GPUCKPT_PYTHON";

@@ -3,7 +3,6 @@
 //! The spec's `LD_PRELOAD` would replace the image's own, so this mounts a longer `/etc/ld.so.preload`. It runs
 //! in the container's mount namespace, before that has its root. It runs nothing of the image's.
 
-use super::cdi::LIBEXEC;
 use crate::installation;
 use anyhow::{Context, Result, ensure};
 use goblin::elf::{Elf, header::EM_X86_64};
@@ -30,6 +29,8 @@ use std::{
 pub const COMMAND: &str = "cdi-hook";
 /// An empty folder beside the copied command's `bin`.
 pub const MOUNT_POINT: &str = "mnt";
+/// Where a container has the folder with the library.
+pub const LIBEXEC: &str = "/usr/local/libexec/gpuckpt";
 pub const PRELOAD_FILE: &str = "/etc/ld.so.preload";
 /// Where glibc's loader looks in any case, on Debian's, Red Hat's and Arch's kin.
 const LIBRARY_FOLDERS: [&str; 6] =

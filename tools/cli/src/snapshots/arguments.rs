@@ -78,6 +78,9 @@ pub struct Caching {
     pub cache_limit: Option<u64>,
 }
 
+/// The hidden subcommand that is a broker, and takes a [`Keeping`].
+pub const BROKER_COMMAND: &str = "broker";
+
 /// How the daemon keeps the snapshots of containers.
 #[derive(Args)]
 pub struct Keeping {

@@ -34,8 +34,6 @@ use std::{
     time::Duration,
 };
 
-/// The hidden subcommand that calls [`run`].
-pub const COMMAND: &str = "broker";
 /// How long the caller may be silent, as while its server leaves the GPU or waits for room.
 const PATIENCE: Duration = Duration::from_secs(3600);
 
