@@ -71,6 +71,15 @@ def threads_named(app, *prefixes):
     return [thread for thread in threads if thread["Name"].startswith(prefixes)]
 
 
+def open_files(pid):
+    """What each descriptor leads to. A command's connection may close while they are read."""
+    files = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            files[int(link.name)] = os.readlink(link)
+    return files
+
+
 def await_rest(app):
     """Wait until the library's lasting threads have started, and its passing ones have ended.
 

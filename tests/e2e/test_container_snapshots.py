@@ -175,6 +175,21 @@ def test_a_job_outlasts_a_daemon_that_is_replaced_during_its_last_snapshot_and_i
     assert losses.read_text() == undisturbed_losses(tmp_path, host_mib=40)
 
 
+def test_a_snapshot_is_stored_although_its_server_finds_the_gpu_full_afterwards(
+    runtimes, held_criu, broker, snapshots
+):
+    held_criu.touch()
+    container = runtimes.runc(*SERVE)
+    eventually(held_criu.read_text)
+    (filler := runtimes.folder / "cards/0").write_text(f"{4 * GiB}\n")
+    held_criu.unlink()
+    container.await_line("the snapshot is whole, but")
+    assert len(snapshots()) == 1
+    filler.unlink()
+    container.await_line("the server has been resumed")
+    assert container.ask() == "right"
+
+
 def test_sigterm_ends_a_container_that_is_being_restored(runtimes, held_criu, broker):
     saved(runtimes)
     held_criu.touch()

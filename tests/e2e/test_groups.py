@@ -27,6 +27,7 @@ from tests.support import (
     fill,
     in_thread,
     intact,
+    open_files,
     refusal,
     sim,
     socket_name,
@@ -59,7 +60,7 @@ def test_shared_memory_is_saved_once_and_shared_again(start, flags):
 @pytest.mark.gpu
 def test_suspended_processes_hold_nothing_of_the_gpu(start):
     def held(pid):
-        files = [os.readlink(entry) for entry in os.scandir(f"/proc/{pid}/fd")]
+        files = [*open_files(pid).values()]
         with open(f"/proc/{pid}/maps") as maps:
             return [line for line in [*files, *maps] if "/dev/nvidia" in line]
 

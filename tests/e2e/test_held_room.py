@@ -16,6 +16,7 @@ from tests.support import (
     fill,
     in_thread,
     intact,
+    open_files,
     paused,
     sim,
     status,
@@ -231,8 +232,7 @@ def test_workers_that_have_fitted_on_a_full_card_come_back(fill_gpu, start, toge
 
 
 def lock_descriptors(app):
-    folder = f"/proc/{app.pid}/fd"
-    return [int(it) for it in os.listdir(folder) if ".lock" in os.readlink(f"{folder}/{it}")]
+    return [number for number, file in open_files(app.pid).items() if ".lock" in file]
 
 
 @pytest.mark.parametrize("loss", ["removed", "closed"])

@@ -48,7 +48,7 @@ def check_command(prefix):
     complete = 'source "$0"; COMP_WORDS=(gpuckpt "$1") COMP_CWORD=1; _gpuckpt gpuckpt "$1" gpuckpt'
     script = prefix / "share/bash-completion/completions/gpuckpt"
     offered = output("bash", "-c", complete + '; echo "${COMPREPLY[@]}"', script, "d")
-    assert offered.split() == ["daemon", "doctor", "demo"]
+    assert offered.split() == ["daemon", "device-plugin", "doctor", "demo"]
     assert (prefix / "share/zsh/site-functions/_gpuckpt").read_text().startswith("#compdef gpuckpt")
 
 

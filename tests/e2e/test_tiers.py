@@ -1,11 +1,8 @@
 """A suspend that leaves a share of the memory on the GPU, and an image that is spilled."""
 
-import os
-from pathlib import Path
-
 import pytest
 
-from tests.support import failing, intact, request, status, survived
+from tests.support import failing, intact, open_files, request, status, survived
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt
 
@@ -96,8 +93,7 @@ def test_a_failure_of_any_call_loses_no_byte(app, step):
 
 
 def unnamed_files(app):
-    links = (os.readlink(link) for link in Path(f"/proc/{app.pid}/fd").iterdir())
-    return [link for link in links if link.endswith(".gpuckpt (deleted)")]
+    return [it for it in open_files(app.pid).values() if it.endswith(".gpuckpt (deleted)")]
 
 
 def test_a_spilled_image_has_no_name_and_ends_with_the_cycle(start, tmp_path):
