@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -266,11 +267,15 @@ def test_an_idle_server_that_a_neighbour_has_evicted_is_saved(runtimes, broker):
 
 def test_a_job_that_is_suspended_by_hand_is_saved_and_stays_so(runtimes, broker, tmp_path):
     hold(losses := runtimes.data / "losses", 5)
-    container = runtimes.runc(*RUN, "--snapshot-every=2s", "--", *JOB)
-    container.await_line("the daemon has saved")
+    container = runtimes.runc(*RUN, "--snapshot-when-ready=http://127.0.0.1:9000/", "--", *JOB)
+    await_steps(losses, 5)
     gpuckpt("suspend", "--tree", container.pid)
-    eventually(lambda: len(container.said().splitlines()) == 3)
-    assert container.said().count("the daemon has saved") == 2
+    with namespaces.network_of(container.pid), socket.create_server(("127.0.0.1", 9000)) as ready:
+        probe, _ = ready.accept()
+    with probe:
+        probe.recv(4096)
+        probe.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+        container.await_line("the daemon has saved")
     assert gpuckpt("status", "--tree", container.pid)[0]["state"] == "suspended"
     hold(losses, 99)
     gpuckpt("resume", "--tree", container.pid)
