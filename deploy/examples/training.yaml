@@ -36,10 +36,10 @@ spec:
           image: docker.io/pytorch/pytorch:2.11.0-cuda13.0-cudnn9-runtime
           command: [gpuckpt, run, --repo=daemon, --name=run-17, --snapshot-every=10m, --keep=2, --]
           args: [python, train.py]
-          workingDir: /work
+          workingDir: /job
           env:
             - {name: GPUCKPT_NAME, value: run-17}
-            - {name: HOME, value: /work}
+            - {name: HOME, value: /job}
             - {name: USER, value: trainer}
           # The memory also holds a snapshot while that is taken.
           resources:
@@ -48,6 +48,6 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: work, mountPath: /work}
+            - {name: work, mountPath: /job}
       volumes:
         - {name: work, persistentVolumeClaim: {claimName: run-17}}

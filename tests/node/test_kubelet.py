@@ -163,7 +163,7 @@ def test_a_job_that_is_evicted_goes_on_and_gives_the_undisturbed_losses(cluster,
     cluster.make_namespace("c")
     cluster.node.run("echo 7 >/data/losses.hold")
     cluster.create(
-        "c", "training", "Job", [PYTHON, "-m", "tools.devkit.job", "/work/losses", STEPS, 20, 0]
+        "c", "training", "Job", [PYTHON, "-m", "tools.devkit.job", "/job/losses", STEPS, 20, 0]
     )
     cluster.until(lambda: cluster.node.run("cat /data/losses").count("\n") == 7)
     cluster.delete_pods("c")
