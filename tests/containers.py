@@ -8,7 +8,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from tests.support import NOBODY, eventually
+from tests.support import NOBODY, eventually, new_namespaces
 from tools.devkit import product, stand_in
 from tools.devkit.namespaces import network_of
 
@@ -35,7 +35,7 @@ DOCKERS_CAPABILITIES = [
 # The runtimes then leave the machine's cgroups, network and /run alone.
 SANDBOX = """
 for place in $(findmnt -rno TARGET -R /sys/fs/cgroup); do mount -o remount,bind,ro $place; done
-mount -t tmpfs -o mode=1777 tmpfs /run && echo && exec sleep infinity
+mount -t tmpfs -o mode=1777 tmpfs /run
 """
 
 
@@ -125,11 +125,7 @@ class Runtimes(contextlib.ExitStack):
             "SIMCUDA_CARDS": "/cards",
         }
         product.gpuckpt("cdi", "--output", self.spec, "--dir", folder / "copies", "--scope=a,b")
-        words = ["unshare", "--mount", "--net", "sh", "-ec", SANDBOX]
-        sandbox = self.enter_context(subprocess.Popen(words, stdout=subprocess.PIPE))
-        self.callback(sandbox.kill)
-        assert sandbox.stdout.readline()
-        self.enter = ["nsenter", f"--target={sandbox.pid}", "--mount", "--net"]
+        self.enter = self.enter_context(new_namespaces(["--mount", "--net"], SANDBOX))
 
     def edits(self, devices):
         """What a runtime with CDI takes from the spec. runc leaves that to its caller."""

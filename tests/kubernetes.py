@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.support import eventually
+from tests.support import eventually, new_namespaces
 from tools.devkit import product
 
 CHART = product.ROOT / "deploy/helm/gpuckpt"
@@ -21,12 +21,7 @@ class ControlPlane(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder, self.config = folder, folder / "kubeconfig"
-        script = "ip link set lo up && echo && exec sleep infinity"
-        holder = subprocess.Popen(["unshare", "--net", "sh", "-c", script], stdout=subprocess.PIPE)
-        self.enter_context(holder)
-        self.callback(holder.kill)
-        assert holder.stdout.readline()
-        self.enter = ["nsenter", f"--target={holder.pid}", "--net"]
+        self.enter = self.enter_context(new_namespaces(["--net"], "ip link set lo up"))
         self.config.write_text(json.dumps(kubeconfig("127.0.0.1")))
         (tokens := folder / "tokens").write_text(f"{TOKEN},admin,1,system:masters\n")
         key = folder / "key"

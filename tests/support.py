@@ -5,6 +5,7 @@ import ctypes
 import json
 import os
 import socket
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -78,6 +79,18 @@ def open_files(pid):
         with contextlib.suppress(FileNotFoundError):
             files[int(link.name)] = os.readlink(link)
     return files
+
+
+@contextlib.contextmanager
+def new_namespaces(flags, script):
+    """Sets them up with a shell `script`, and gives the words that run a command in them."""
+    words = ["unshare", *flags, "sh", "-ec", f"{script}\necho; exec sleep infinity"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as holder:
+        try:
+            assert holder.stdout.readline()
+            yield ["nsenter", f"--target={holder.pid}", *flags]
+        finally:
+            holder.kill()
 
 
 def await_rest(app):

@@ -1,11 +1,9 @@
 //! Starts a broker for each connection that asks for snapshots. It is a process of its own, since it makes
 //! mounts, and parses what a container has written.
 
-use crate::Config;
+use crate::{Config, tally::Tally};
 use gpuckpt_control::daemon::Channel;
-use parking_lot::Mutex;
 use std::{
-    collections::BTreeMap,
     io,
     os::{fd::AsFd, unix::process::CommandExt},
     process::Command,
@@ -16,7 +14,7 @@ const MAX_BROKERS: usize = 8;
 
 /// How many each pid namespace has.
 #[derive(Default)]
-pub struct Brokers(Mutex<BTreeMap<u64, usize>>);
+pub struct Brokers(Tally<u64>);
 
 impl Brokers {
     /// Returns once the broker has ended.
@@ -24,21 +22,15 @@ impl Brokers {
         let words = config.broker.as_ref().ok_or(io::Error::other(
             "the daemon keeps no snapshots; start it as root, with --repo",
         ))?;
-        let count = *self.0.lock().entry(namespace).and_modify(|count| *count += 1).or_insert(1);
         let run = || {
             let connection = channel.as_fd().try_clone_to_owned()?;
             Command::new("/proc/self/exe").arg0("gpuckpt").args(words).stdin(connection).status()
         };
-        let served = match count {
+        self.0.during(namespace, |count| match count {
             ..=MAX_BROKERS => run().map(drop),
             _ => Err(io::Error::other(format!(
                 "a container may have {MAX_BROKERS} snapshots and restores under way"
             ))),
-        };
-        self.0.lock().retain(|of, count| {
-            *count -= usize::from(*of == namespace);
-            *count > 0
-        });
-        served
+        })
     }
 }

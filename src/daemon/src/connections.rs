@@ -5,6 +5,7 @@ use crate::{
     books::{Identity, Lease, Member},
     brokers::Brokers,
     ledger::ConnectionId,
+    tally::Tally,
 };
 use gpuckpt_control::daemon::Channel;
 use gpuckpt_host::Target;
@@ -54,7 +55,7 @@ pub struct Connections<F> {
     /// They are apart from the books, since the scheduler itself reaches processes through them.
     links: Mutex<Links>,
     /// How many each user has.
-    counts: Mutex<BTreeMap<u32, usize>>,
+    counts: Tally<u32>,
     brokers: Brokers,
 }
 
@@ -80,23 +81,20 @@ impl<F: Fn(ConnectionId, Event) + Sync> Connections<F> {
     fn converse(&self, id: ConnectionId, channel: &Arc<Channel>) {
         let Ok(peer) = channel.peer() else { return };
         let (pid, user) = (peer.pid().cast_unsigned(), peer.uid());
-        let count = *self.counts.lock().entry(user).and_modify(|count| *count += 1).or_insert(1);
-        let served = if count > MAX_CONNECTIONS {
-            Err(io::Error::other(format!("a user may have {MAX_CONNECTIONS} connections")))
-        } else if self.config.user != 0 && ![0, self.config.user].contains(&user) {
-            Err(io::Error::other("the daemon is another user's"))
-        } else {
-            channel.set_patience(Some(PATIENCE));
-            channel.call().and_then(|(call, socket)| {
-                self.serve(id, channel, (pid, user, peer.gid()), call, socket)
-            })
-        };
-        if let Err(error) = served {
-            let _ = channel.send(&Notice::Refused(error.to_string()), None);
-        }
-        self.counts.lock().retain(|of, count| {
-            *count -= usize::from(*of == user);
-            *count > 0
+        self.counts.during(user, |count| {
+            let served = if count > MAX_CONNECTIONS {
+                Err(io::Error::other(format!("a user may have {MAX_CONNECTIONS} connections")))
+            } else if self.config.user != 0 && ![0, self.config.user].contains(&user) {
+                Err(io::Error::other("the daemon is another user's"))
+            } else {
+                channel.set_patience(Some(PATIENCE));
+                channel.call().and_then(|(call, socket)| {
+                    self.serve(id, channel, (pid, user, peer.gid()), call, socket)
+                })
+            };
+            if let Err(error) = served {
+                let _ = channel.send(&Notice::Refused(error.to_string()), None);
+            }
         });
     }
 

@@ -18,6 +18,7 @@ mod keepers;
 mod ledger;
 mod policy;
 mod scheduler;
+mod tally;
 
 use gpuckpt_control::daemon::{Channel, protect, socket_of};
 use gpuckpt_coordinator::ListGpus;

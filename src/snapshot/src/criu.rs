@@ -1,9 +1,8 @@
 //! Runs CRIU, and passes its reasons on.
 
 use crate::{cannot, shared_files::SHM, watchdog};
-use gpuckpt_host::locks::lock_folder;
+use gpuckpt_host::{OpenFolder, locks::lock_folder};
 use gpuckpt_protocol::{ErrorKind, Failure, broker::Dump, units};
-use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use std::{
     env,
@@ -119,13 +118,13 @@ impl Criu {
         self.finish(command.spawn(), images, work, None)
     }
 
-    /// The same for one that has been started, and whose `stderr` may be a file.
+    /// The same for one that has been started, and whose `stderr` may be a file in `work`.
     pub fn finish(
         &self,
         child: io::Result<Child>,
         images: &Path,
         work: &Path,
-        stderr: Option<&Path>,
+        stderr: Option<&str>,
     ) -> Result<(), Failure> {
         let output = child.and_then(|child| watchdog::wait(child, images, STALL));
         let Some(output) = output.map_err(cannot("run", &self.0))? else {
@@ -135,18 +134,19 @@ impl Criu {
         if output.status.success() {
             return Ok(());
         }
-        let [log, stderr] = [read_log(&work.join(LOG)), stderr.map_or(output.stderr, read_log)]
-            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        let [log, stderr] =
+            [read_log(work, LOG), stderr.map_or(output.stderr, |name| read_log(work, name))]
+                .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         let reasons = reasons(&log, &stderr).unwrap_or_else(|| output.status.to_string());
         Err(Failure::refusal(format!("CRIU failed: {reasons}")))
     }
 }
 
 /// A confined CRIU's user owns the folder, and could put a link there.
-fn read_log(path: &Path) -> Vec<u8> {
-    let (mut bytes, flags) = (Vec::new(), OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK);
-    let file = rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty());
-    let _ = file.map(|it| File::from(it).read_to_end(&mut bytes));
+fn read_log(work: &Path, name: &str) -> Vec<u8> {
+    let (file, mut bytes) =
+        (OpenFolder::open_to_read(work).and_then(|it| it.file(name)), Vec::new());
+    let _ = file.map(|mut it| it.read_to_end(&mut bytes));
     bytes
 }
 

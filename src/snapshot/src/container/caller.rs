@@ -114,7 +114,7 @@ impl Caller {
     pub(super) fn tree_of(&self, pid: u32) -> Result<Vec<Target>, Failure> {
         let root = self.members().find(|it| it.own_name().is_ok_and(|name| name.1 == pid));
         let root = root.ok_or(Failure::refusal(format!("the container has no process {pid}")))?;
-        let mut tree = Target::with_descendants(&[root].into());
+        let tree = Vec::from_iter(Target::with_descendants(&[root].into()));
         // A restored server has a time namespace, in which its clocks go on from the snapshot.
         let kinds = JOINED.iter().filter(|kind| **kind != "time").chain(&["pid", "user"]);
         let is_stranger = |process: &&Target| {
@@ -130,8 +130,7 @@ impl Caller {
                 stranger.own_name().map_or(0, |name| name.1)
             )));
         }
-        tree.remove(&root);
-        Ok([root].into_iter().chain(tree).collect())
+        Ok(tree)
     }
 }
 

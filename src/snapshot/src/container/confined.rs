@@ -113,8 +113,7 @@ impl<'a> Confined<'a> {
         let _turn = self.caller.await_turn()?;
         let child = self.spawn(restore);
         self.passed.clear();
-        let stderr = self.work.path().join(STDERR);
-        self.criu.finish(child, images, self.work.path(), Some(&stderr))
+        self.criu.finish(child, images, self.work.path(), Some(STDERR))
     }
 
     fn spawn(&mut self, restore: Option<RestoreTerms>) -> io::Result<Child> {

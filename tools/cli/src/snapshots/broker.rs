@@ -183,7 +183,7 @@ impl<'a> Session<'a> {
             found => found.map_err(|miss| miss.failure().clone())?,
         };
         let (_, keys) = listing.get_or_init(|| found);
-        Ok(Answer::History(keys.iter().map(|key| (key.id.clone(), repo::date(key))).collect()))
+        Ok(Answer::History(repo::ids_and_dates(keys)))
     }
 
     fn open(&mut self, id: &str) -> Result<OwnedFd, Failure> {

@@ -52,8 +52,7 @@ pub fn restore_newest(wish: &Wish, job: &Restore) -> Result<Chosen, Miss> {
     let (repository, history) =
         look((place, name), wish.named.trust_others, wish.is_strict, &cache)?;
     let keys = repo::select(history, place, name, wish.id).map_err(Miss::Nothing)?;
-    let snapshots = keys.iter().map(|key| (key.id.clone(), repo::date(key))).collect();
-    newest_that_fits(snapshots, wish, |id| {
+    newest_that_fits(repo::ids_and_dates(&keys), wish, |id| {
         let key = keys.iter().rfind(|key| key.id == id).expect("the id is one of theirs");
         let checkout = Checkout::open(&cache, repository.as_ref(), key)
             .map_err(|error| (Miss::Trouble(cannot("read it")(error)), false))?;

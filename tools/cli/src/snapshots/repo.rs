@@ -108,6 +108,11 @@ pub fn date(key: &Key) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
+/// Each one's id and date.
+pub fn ids_and_dates(keys: &[Key]) -> Vec<(String, String)> {
+    keys.iter().map(|key| (key.id.clone(), date(key))).collect()
+}
+
 /// Those of a name's `history` that the user means. Fails if there is none, or if an id fits several.
 pub fn select(
     mut history: Vec<Key>,
