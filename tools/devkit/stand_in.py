@@ -4,11 +4,13 @@ Usage: python3 -m tools.devkit.stand_in PORT WEIGHTS_MIB CACHE_MIB
 
 Like vLLM it serves its model under a name of its own, and refuses any other. A completion has
 `max_tokens` tokens, `pause` seconds apart. With `on_gpu` false it makes no driver call.
+A form is answered with its fields.
 It listens on `STAND_IN_HOST`, or else on the loopback interface.
 """
 
 import asyncio
 import contextlib
+import email
 import json
 import os
 import resource
@@ -18,6 +20,7 @@ import time
 import urllib.request
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
+from email.policy import HTTP
 from typing import Any
 
 from tools.devkit.cuda import Cuda, MiB
@@ -94,6 +97,10 @@ class Server:
                 body = await reader.readexactly(int(headers.get("content-length", 0)))
                 if first.startswith("GET"):
                     reply(writer, 200, {"data": [{"id": NAME}]})
+                elif (kind := headers.get("content-type", "")).startswith("multipart/"):
+                    fields = form_fields(kind, body)
+                    is_known = fields["model"]["hex"] == NAME.encode().hex()
+                    reply(writer, 200 if is_known else 404, {"text": "", "fields": fields})
                 elif json.loads(body)["model"] != NAME:
                     reply(writer, 404, {"error": "no such model"})
                 else:
@@ -133,6 +140,19 @@ class Server:
         about |= {"others": self.under_way - 1, "cancelled": self.cancelled}
         about |= {"start": [self.model.began, self.model.loaded], "words": sys.argv[4:]}
         reply(writer, 200, completion(" ".join(tokens)) | about)
+
+
+def form_fields(kind: str, body: bytes) -> dict[str, Any]:
+    """Each field's file name and bytes."""
+    form = email.message_from_bytes(f"Content-Type: {kind}\r\n\r\n".encode() + body, policy=HTTP)
+    fields: list[Any] = [*form.iter_parts()]
+    return {
+        field["content-disposition"].params["name"]: {
+            "file": field.get_filename(),
+            "hex": field.get_payload(decode=True).hex(),
+        }
+        for field in fields
+    }
 
 
 def completion(text: str) -> dict[str, Any]:

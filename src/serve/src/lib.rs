@@ -9,6 +9,7 @@
 mod config;
 mod errors;
 mod launch;
+mod payload;
 mod placement;
 mod queue;
 mod router;

@@ -3,6 +3,7 @@
 use crate::{
     Config,
     errors::{ApiError, json_response},
+    payload::Payload,
     queue::{Queue, Refusal},
     upstream::Upstream,
 };
@@ -18,10 +19,8 @@ use axum::{
 use constant_time_eq::constant_time_eq;
 use gpuckpt_protocol::{daemon::MAX_NAME, units};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use serde::Deserialize;
-use serde_json::{Value, json, value::RawValue};
+use serde_json::{Value, json};
 use std::{
-    ops::Range,
     sync::Arc,
     time::{SystemTime, UNIX_EPOCH},
 };
@@ -129,7 +128,7 @@ async fn show_model(
 
 async fn no_such_route() -> ApiError {
     let message =
-        "the routes are GET /v1/models, and POST to any path under /v1/ with a `model` in the JSON";
+        "the routes are GET /v1/models, and POST to any path under /v1/ with a `model` in the body";
     ApiError::new(StatusCode::NOT_FOUND, "unknown_url", message)
 }
 
@@ -138,10 +137,8 @@ async fn forward(State(endpoint): Shared, request: Request) -> Result<Response, 
     if parts.method != Method::POST || !parts.uri.path().starts_with("/v1/") {
         return Err(no_such_route().await);
     }
-    let body = endpoint.read(body).await?;
-    let body = if body.starts_with("\u{feff}".as_bytes()) { body.slice(3..) } else { body };
-    let (asked, span) = find_model(&body)?;
-    let (name, queue) = endpoint.find(&asked)?;
+    let payload = Payload::parse(&parts.headers, endpoint.read(body).await?).await?;
+    let (name, queue) = endpoint.find(&payload.model)?;
     let (server, place) = queue.enter().await.map_err(|refusal| match refusal {
         Refusal::Full(limit) => {
             let message = format!("{limit} requests already wait for `{name}`; try again later");
@@ -153,13 +150,7 @@ async fn forward(State(endpoint): Shared, request: Request) -> Result<Response, 
             format!("`{name}` is not available: {why}"),
         ),
     })?;
-    // Only the name changes. Writing the JSON again could change a number, or the order of a schema's fields.
-    let body = match server.own_name.as_ref().unwrap_or(name) {
-        known if *known == asked => body,
-        known => [&body[..span.start], json!(known).to_string().as_bytes(), &body[span.end..]]
-            .concat()
-            .into(),
-    };
+    let body = payload.naming(server.own_name.as_ref().unwrap_or(name));
     let response =
         endpoint.upstream.forward(server.port, parts, body.into()).await.map_err(|error| {
             let message = format!("the server of `{name}` has not answered: {error}");
@@ -172,21 +163,4 @@ async fn forward(State(endpoint): Shared, request: Request) -> Result<Response, 
             frame
         }))
     }))
-}
-
-/// The request's `model`, and where its JSON stands in the body.
-fn find_model(body: &[u8]) -> Result<(String, Range<usize>), ApiError> {
-    #[derive(Deserialize)]
-    struct Named<'a> {
-        #[serde(borrow)]
-        model: &'a RawValue,
-    }
-    let found = serde_json::from_slice(body).and_then(|Named { model }| {
-        let start = model.get().as_ptr().addr() - body.as_ptr().addr();
-        Ok((serde_json::from_str(model.get())?, start..start + model.get().len()))
-    });
-    found.map_err(|error| {
-        let message = format!("the body must be a JSON object with a text as its `model`: {error}");
-        ApiError::new(StatusCode::BAD_REQUEST, "model_required", message)
-    })
 }
