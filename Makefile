@@ -15,7 +15,7 @@ SMOKE := command cycle layers manual memory room sharing swap
 # Each worker needs up to 2 GiB.
 SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: build demo install wheel check test lint kernels last-release
+.PHONY: build demo install wheel check test lint kernels last-release kit
 
 build:
 	$(CARGO) --release --locked
@@ -61,6 +61,9 @@ target/released/source:
 last-release: | target/released/source
 	cd target/released/source && \
 		cargo build --release --locked --target-dir .. --package gpuckpt-cli --package gpuckpt-shim
+
+kit: wheel last-release
+	tools/pack-kit.sh
 
 target/released/debug/gpuckpt: | target/released/source
 	cd target/released/source && CARGO_PROFILE_DEV_DEBUG=0 \
