@@ -5,7 +5,7 @@ set -euo pipefail
 version=4.2.1
 checksum=29ec0ee09e296479fe7048c80980e8ef1d0684d0b0204c2b101dfea19f6725b9
 packages=(build-essential ca-certificates curl libcap-dev libnet1-dev libnl-3-dev libprotobuf-c-dev libprotobuf-dev
-    pkg-config protobuf-c-compiler protobuf-compiler python3 uuid-dev xz-utils)
+    libselinux1-dev pkg-config protobuf-c-compiler protobuf-compiler python3 uuid-dev xz-utils)
 
 as_root=()
 [ "$(id -u)" = 0 ] || as_root=(sudo)

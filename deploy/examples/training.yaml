@@ -23,6 +23,8 @@ spec:
       restartPolicy: Never
       # The last snapshot is taken and stored within this.
       terminationGracePeriodSeconds: 300
+      # Unless NVIDIA's runtime is the nodes' default, or the chart has devicePlugin.gpuKind:
+      # runtimeClassName: nvidia
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000
@@ -35,11 +37,15 @@ spec:
         - name: train
           image: docker.io/pytorch/pytorch:2.11.0-cuda13.0-cudnn9-runtime
           command: [gpuckpt, run, --repo=daemon, --name=run-17, --snapshot-every=10m, --keep=2, --]
+          # A snapshot cannot hold a worker that was forked after CUDA had started, so give a DataLoader
+          # multiprocessing_context="spawn".
           args: [python, train.py]
           workingDir: /job
           env:
             - {name: GPUCKPT_NAME, value: run-17}
+            # The job maps the kernels that torch.compile leaves there, so a restore needs them too.
             - {name: HOME, value: /job}
+            - {name: TORCHINDUCTOR_CACHE_DIR, value: /job/inductor}
             - {name: USER, value: trainer}
           # The memory also holds a snapshot while that is taken.
           resources:
@@ -49,5 +55,8 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: work, mountPath: /job}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: work, persistentVolumeClaim: {claimName: run-17}}
+        # A DataLoader's workers need more than the default 64 MiB.
+        - {name: shm, emptyDir: {medium: Memory}}

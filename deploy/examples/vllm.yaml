@@ -16,6 +16,8 @@ spec:
   template:
     metadata: {labels: {app: llama}}
     spec:
+      # Unless NVIDIA's runtime is the nodes' default, or the chart has devicePlugin.gpuKind:
+      # runtimeClassName: nvidia
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000

@@ -41,6 +41,13 @@ VALUES = {
         ),
         "metrics.dashboard.enabled=true",
     ],
+    "not text": [
+        *(r"podAnnotations.prometheus\.io/scrape=true", r"podAnnotations.prometheus\.io/port=9464"),
+        *(r"nodeSelector.nvidia\.com/gpu\.present=true", "serviceAccountName=buckets"),
+        *("daemon.env[0].name=AWS_ALLOW_HTTP", "daemon.env[0].value=true"),
+        *("daemon.env[1].name=NODE", "daemon.env[1].valueFrom.fieldRef.fieldPath=spec.nodeName"),
+        *("image.repository=registry:5000/gpuckpt", f"image.tag=@sha256:{'0' * 64}"),
+    ],
 }
 # The Prometheus Operator's own definition is not at hand, so this one takes any field.
 SERVICE_MONITORS = """
@@ -88,6 +95,10 @@ def test_a_real_api_server_takes_the_chart_and_under_baseline_the_examples(tmp_p
         cluster.do("kubectl", "create", "--filename=-", given=yaml.safe_load(SERVICE_MONITORS))
         for level in ("privileged", "baseline", "restricted"):
             cluster.make_namespace(level, level)
+        # These come before the chart's quota, which no controller counts here.
+        (daemons,) = templates(rendered("defaults"))
+        assert create_pod("privileged", daemons).returncode == 0
+        assert "violates PodSecurity" in create_pod("baseline", daemons).stderr
         for settings in VALUES.values():
             cluster.do(
                 "helm",
@@ -98,9 +109,6 @@ def test_a_real_api_server_takes_the_chart_and_under_baseline_the_examples(tmp_p
                 CHART,
                 *(f"--set={it}" for it in settings),
             )
-        (daemons,) = templates(rendered("defaults"))
-        assert create_pod("privileged", daemons).returncode == 0
-        assert "violates PodSecurity" in create_pod("baseline", daemons).stderr
         for level in ("baseline", "restricted"):
             for example in EXAMPLES:
                 cluster.do(
@@ -125,11 +133,25 @@ def test_the_chart_passes_lint(name):
         "snapshots.url=s3://a/b",
         "image.tag=20261229",
         "daemon.turn=1m30s",
+        "daemon.turn=1.2.3sec",
+        "daemon.hostBudget=50%",
+        "image.repository=registry/gpuckpt:0.1.0",
+        "devicePlugin.gpuKind=nvidia.com/gpu=all",
     ],
 )
 def test_a_wrong_value_is_refused_by_its_name(setting):
     done = helm("template", setting)
     assert done.returncode and setting.partition(".")[0] in done.stderr
+
+
+def test_numbers_and_booleans_become_text_and_a_digest_needs_no_tag():
+    (template,) = templates(rendered("not text"))
+    pod, daemon = template["spec"], template["spec"]["containers"][0]
+    assert sorted(template["metadata"]["annotations"].values()) == ["9464", "true"]
+    assert pod["nodeSelector"]["nvidia.com/gpu.present"] == "true"
+    assert [it.get("value") for it in daemon["env"][-2:]] == ["true", None]
+    assert daemon["image"] == f"registry:5000/gpuckpt@sha256:{'0' * 64}"
+    assert pod["serviceAccountName"] == "buckets"
 
 
 def test_the_command_takes_every_line_of_the_chart_and_the_examples():

@@ -7,7 +7,7 @@ rm -rf .ci/tools/node
 mkdir -p .ci/tools/node
 cd .ci/tools/node
 
-apt-get download -qq containernetworking-plugins "$(apt-cache depends linux-image-amd64 | awk '/Depends/ { print $2 }')"
+apt-get download -qq apparmor containernetworking-plugins "$(apt-cache depends linux-image-amd64 | awk '/Depends/ { print $2 }')"
 # Debian 13's containerd is its first with CDI.
 # shellcheck disable=SC2016
 mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep '/debian/$' | sed -n 1p)

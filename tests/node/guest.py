@@ -1,4 +1,4 @@
-"""A Kubernetes node in an emulated machine: Debian's kernel, containerd, runc and a kubelet."""
+"""A Kubernetes node in QEMU: Debian's kernel with AppArmor, containerd, runc and a kubelet."""
 
 import json
 import re
@@ -19,7 +19,6 @@ version = 2
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "localhost/pause:0.1.0"
 enable_cdi = true
-disable_apparmor = true
 """
 KUBELET = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -40,9 +39,10 @@ mount -t devtmpfs dev /dev && mount -t ext4 /dev/vda /disk && exec switch_root /
 """
 # The shell on a port is reached only from the control plane's own network namespace.
 INIT = f"""#!/bin/sh
-export PATH=/usr/bin:/bin
+export PATH=/usr/bin:/bin:/sbin
 mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev
 mkdir /dev/pts /dev/shm; mount -t devpts pts /dev/pts; mount -t tmpfs shm /dev/shm
+mount -t securityfs security /sys/kernel/security
 mount -t cgroup2 cgroup /sys/fs/cgroup; mount -t tmpfs -o mode=755 run /run; mount --make-rshared /
 echo 1 >/proc/sys/kernel/yama/ptrace_scope
 hostname node; ip link set lo up; ip link set eth0 up; ip addr add 10.0.2.15/24 dev eth0
@@ -93,6 +93,7 @@ def write_disk(folder):
         images.copy(shutil.which(name), root, f"/usr/bin/{name}")
     for name in ("ptp", "host-local", "loopback"):
         images.copy(PACKAGES / "usr/lib/cni" / name, root, f"/opt/cni/bin/{name}")
+    images.copy(PACKAGES / "sbin/apparmor_parser", root, "/sbin/apparmor_parser")
     # The CDI hook runs on the node.
     for name in ("libgcc_s.so.1", "libm.so.6"):
         images.copy(f"/lib/x86_64-linux-gnu/{name}", root)

@@ -17,7 +17,6 @@ pytestmark = [pytest.mark.node, pytest.mark.sim, pytest.mark.root, pytest.mark.t
 SETTINGS = [
     "image.repository=localhost/gpuckpt",
     "snapshots.enabled=true",
-    "daemon.keeper=false",
     "daemon.turn=2s",
 ]
 STEPS = 30
@@ -63,7 +62,9 @@ class Cluster:
         for probe in (it for name, it in container.items() if name.endswith("Probe")):
             probe |= {"periodSeconds": 10, "timeoutSeconds": 60, "failureThreshold": 60}
         pod["volumes"] = [
-            {"name": it["name"], "persistentVolumeClaim": {"claimName": "data"}}
+            it | {"persistentVolumeClaim": {"claimName": "data"}}
+            if "persistentVolumeClaim" in it
+            else it
             for it in pod["volumes"]
         ]
         self.plane.do("kubectl", "create", f"-n{namespace}", "--filename=-", given=found)
@@ -127,7 +128,7 @@ def cluster(tmp_path_factory):
 
 
 def test_pods_start_from_snapshots_share_a_card_and_outlast_an_upgrade(cluster):
-    cluster.node.run(f"echo {4 * GiB - 300 * MiB} >/run/gpuckpt/cards/0")
+    cluster.node.run(f"echo {4 * GiB - 428 * MiB} >/run/gpuckpt/cards/0")
     for namespace in "ab":
         cluster.make_namespace(namespace)
         cluster.create(namespace, "vllm", "Deployment", server(128))
@@ -140,10 +141,12 @@ def test_pods_start_from_snapshots_share_a_card_and_outlast_an_upgrade(cluster):
     (restored,) = (
         it["pid"] for it in cluster.on_node("top")["workloads"] if it["tier"] == "running"
     )
-    rights = "cat /proc/$p/cgroup; grep -E '^(Uid|Gid|Groups|Cap|NoNew|Seccomp:)' /proc/$p/status"
+    rights = "cat /proc/$p/cgroup /proc/$p/attr/current; "
+    rights += "grep -E '^(Uid|Gid|Groups|Cap|NoNew|Seccomp:)' /proc/$p/status"
     first = cluster.parent_of(cluster.parent_of(restored))
     its, containers = (cluster.node.run(f"p={pid}; {rights}") for pid in (restored, first))
     assert its == containers and "/kubepods/" in its and "Seccomp:\t2" in its
+    assert "cri-containerd.apparmor.d (enforce)" in its
 
     (old,) = cluster.get("pods", "-ngpuckpt")
     assert sorted(it["state"] for it in cluster.on_node("list")) == ["running", "suspended"]

@@ -1,4 +1,4 @@
-# Build it from deploy/Containerfile. The tag's default is the chart's appVersion, and it may end in @DIGEST.
+# Build it from deploy/Containerfile. The tag's default is the chart's appVersion. It may be TAG@DIGEST, or @DIGEST.
 image:
   repository: gpuckpt
   tag: ""
@@ -15,6 +15,8 @@ tolerations:
 # The class whose runtime is NVIDIA's, unless that is the nodes' default. It brings the driver.
 runtimeClassName: ""
 priorityClassName: system-node-critical
+# One of your own, such as one whose identity may use the bucket. gpuckpt itself needs no rights in the API.
+serviceAccountName: ""
 
 daemon:
   # The least time that a busy pod keeps its GPU while others wait.

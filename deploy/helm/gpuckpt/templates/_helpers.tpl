@@ -13,7 +13,8 @@ labels:
 {{- end }}
 
 {{- define "gpuckpt.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+image: {{ print .Values.image.repository (hasPrefix "@" $tag | ternary "" ":") $tag | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
@@ -21,4 +22,17 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 - {name: GPUCKPT_RUNTIME_DIR, value: {{ .Values.paths.runtime | quote }}}
 - {name: NVIDIA_VISIBLE_DEVICES, value: all}
 - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
+{{- end }}
+
+{{- /* The API takes only text in labels and annotations, and --set makes numbers and booleans. */}}
+{{- define "gpuckpt.texts" -}}
+{{- $texts := dict }}
+{{- range $key, $value := . }}
+{{- $_ := set $texts $key (include "gpuckpt.text" $value) }}
+{{- end }}
+{{- toJson $texts }}
+{{- end }}
+
+{{- define "gpuckpt.text" -}}
+{{- kindIs "string" . | ternary . (toJson .) }}
 {{- end }}

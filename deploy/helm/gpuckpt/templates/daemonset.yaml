@@ -18,19 +18,22 @@ spec:
     metadata:
       labels:
         {{- include "gpuckpt.selector" . | nindent 8 }}
-      annotations: {{ toJson .Values.podAnnotations }}
+      annotations: {{ include "gpuckpt.texts" .Values.podAnnotations }}
     spec:
       # The daemon must see the pods' processes.
       hostPID: true
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 10
       priorityClassName: {{ .Values.priorityClassName | quote }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
+      nodeSelector: {{ include "gpuckpt.texts" .Values.nodeSelector }}
       affinity: {{ toJson .Values.affinity }}
       tolerations: {{ toJson .Values.tolerations }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       {{- with .Values.runtimeClassName }}
       runtimeClassName: {{ quote . }}
+      {{- end }}
+      {{- with .Values.serviceAccountName }}
+      serviceAccountName: {{ quote . }}
       {{- end }}
       initContainers:
         # The spec names the node's paths, so these folders have the same ones in here.
@@ -73,7 +76,7 @@ spec:
           env:
             {{- include "gpuckpt.env" . | nindent 12 }}
             {{- range .Values.daemon.env }}
-            - {{ toJson . }}
+            - {{ toJson (hasKey . "value" | ternary (merge (dict "value" (include "gpuckpt.text" .value)) (omit . "value")) .) }}
             {{- end }}
           envFrom: {{ toJson .Values.daemon.envFrom }}
           ports:
@@ -97,6 +100,8 @@ spec:
             {{- if .Values.snapshots.enabled }}
             - {name: cache, mountPath: /var/cache/gpuckpt}
             - {name: pod-logs, mountPath: /var/log/pods, readOnly: true}
+            # CRIU saves and restores the pods' AppArmor profiles only if it sees this.
+            - {name: security, mountPath: /sys/kernel/security, readOnly: true}
             {{- if not .Values.snapshots.url }}
             - {name: repository, mountPath: /repository}
             {{- end }}
@@ -128,6 +133,7 @@ spec:
         {{- if .Values.snapshots.enabled }}
         - {name: cache, hostPath: {path: {{ quote $paths.cache }}, type: DirectoryOrCreate}}
         - {name: pod-logs, hostPath: {path: {{ quote $paths.podLogs }}, type: Directory}}
+        - {name: security, hostPath: {path: /sys/kernel/security, type: Directory}}
         {{- if not .Values.snapshots.url }}
         {{- /* Helm merges the user's volume with the default one. */}}
         {{- $volume := .Values.snapshots.volume }}
