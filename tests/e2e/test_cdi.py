@@ -3,17 +3,18 @@
 import json
 import shutil
 import subprocess
+import time
 import tomllib
 from pathlib import Path
 
 import pytest
 
-from tests.containers import PYTHON, output_of, server
+from tests.containers import PORT, PYTHON, output_of, server
 from tests.support import complaint, eventually
 from tools.devkit import product
 from tools.devkit.cuda import GiB, MiB
 from tools.devkit.product import gpuckpt
-from tools.devkit.services import Daemon, workloads
+from tools.devkit.services import Daemon, toml, workloads
 
 pytestmark = pytest.mark.sim
 LIBRARY = "/usr/local/libexec/gpuckpt/libgpuckpt.so"
@@ -75,9 +76,12 @@ def test_an_image_that_cannot_load_the_library_runs_without_it(runtimes, tmp_pat
     assert output_of(runtimes.runc("/program")) == "ran\n"
 
 
-def test_two_containers_share_a_card_that_fits_one_and_the_host_swaps_them(runtimes, engine):
-    (runtimes.folder / "cards/0").write_text(f"{4 * GiB - 300 * MiB}\n")
-    with Daemon("--turn=500ms", "--no-keeper"):
+@pytest.mark.parametrize("keeper", [False, True], ids=["alone", "with its keeper"])
+def test_two_containers_share_a_card_that_fits_one_and_the_host_swaps_them(
+    runtimes, engine, keeper
+):
+    (runtimes.folder / "cards/0").write_text(f"{4 * GiB - (300 + 128 * keeper) * MiB}\n")
+    with Daemon("--turn=500ms", *["--no-keeper"] * (not keeper)) as daemon:
         both = {
             name: start(runtimes, engine, *server(128), device="share", GPUCKPT_NAME=name)
             for name in "ab"
@@ -87,11 +91,34 @@ def test_two_containers_share_a_card_that_fits_one_and_the_host_swaps_them(runti
             assert both[name].ask() == "right"
             assert [it for it, shown in workloads().items() if shown["tier"] == "running"] == [name]
         a, b = (both[name].pid for name in "ab")
+        if keeper:
+            eventually(lambda: both["a"].ask() and both["b"].ask() and uses_the_keeper(b))
+            daemon.kill()
+            daemon.start()
+            assert [both[name].ask() for name in "ab"] == ["right"] * 2
         listed = {it["pid"]: it["state"] for it in gpuckpt("list")}
         assert (listed[a], listed[b]) == ("suspended", "running")
         swapped = gpuckpt("swap", b, a)
         assert (swapped["out"]["state"], swapped["in"]["state"]) == ("suspended", "running")
         assert both["a"].ask() == "right"
+
+
+def uses_the_keeper(pid):
+    return gpuckpt("status", pid)["keeper"]["in_use"]
+
+
+def test_a_containers_router_leaves_the_daemons_place_to_the_hosts_next_one(runtimes):
+    models = toml({"a": {"command": [*server()[:3], "{port}", "8", "0"]}})
+    (runtimes.data / "a.toml").write_text(f"listen = {PORT}\nmodels = {models}")
+    with Daemon("--no-keeper") as daemon:
+        container = runtimes.runc("gpuckpt", "serve", "/data/a.toml", user=0)
+        assert container.ask("a") == "right"
+        daemon.kill()
+        assert "run the daemon on the host" in container.exec("gpuckpt", "daemon").stderr
+        assert container.ask("a") == "right"
+        time.sleep(1)
+        daemon.start()
+        assert "a" in eventually(workloads) and "[daemon]" not in container.said()
 
 
 def test_a_probe_of_the_entrypoint_passes_while_it_is_suspended_and_doctor_sees_the_set_up(

@@ -211,10 +211,6 @@ def test_a_higher_priority_is_served_first(start_daemon, sharer):
 
 
 def test_programs_that_grow_at_once_all_finish(daemon, sharer):
-    def grow(cu):
-        cu.start()
-        return cu.wrong_words(load(cu, cu.free_bytes() * 3 // 5 // MiB))
-
     programs = [sharer(name, cuda=False) for name in "abc"]
     for app in programs:
         app.send(
@@ -366,3 +362,40 @@ def test_the_daemons_keeper_comes_back_and_ends_with_the_daemon(start_daemon):
     assert (second := keeper()) != first
     daemon.process.kill()
     eventually(lambda: not product.is_alive(second))
+
+
+def test_a_program_that_starts_while_another_waits_goes_after_it(start_daemon, sharer):
+    start_daemon(turn="1h")
+    buffers = (waiter := sharer("waiter"))(load, 256)
+    (busy := sharer("busy"))(load, 64)
+    busy(keep_busy)
+    waiter.send(Cuda.wrong_words, buffers)
+    eventually(lambda: gpuckpt("top")["waiters"])
+    (new := sharer("new", cuda=False)).send(lambda cu: cu.start() and None)
+    eventually(lambda: [it["name"] for it in gpuckpt("top")["waiters"]] == ["waiter", "new"])
+    busy(lambda cu: cu.stop.set())
+    assert waiter.result() == 0 and new.result() is None
+
+
+@pytest.mark.parametrize("mebibytes", [16, 96], ids=["in the headroom", "beyond it"])
+@pytest.mark.parametrize("moment", ["before_suspend", "after_resume"])
+def test_a_callback_that_allocates_does_not_wait_for_its_own_move(
+    daemon, sharer, moment, mebibytes
+):
+    def register(cu):
+        import gpuckpt
+
+        def allocate(*_):
+            cu.cuCtxSetCurrent(cu.context)
+            if not cu.taken:
+                cu.taken.append(cu.get("cuMemAlloc_v2", mebibytes * MiB))
+
+        cu.taken = []
+        gpuckpt.add_callbacks(**{moment: allocate})
+
+    other, app = sharer("other"), sharer("app", GPUCKPT_TIMEOUT="1h")
+    theirs, own = other(load, 160), app(load, 160)
+    app(register)
+    assert intact(other, theirs) and intact(app, own)
+    eventually(lambda: app(lambda cu: cu.taken))
+    assert intact(other, theirs)

@@ -136,7 +136,7 @@ def test_prometheus_scrapes_the_waits_and_moves_of_a_model(start_daemon, sharer,
     app = sharer('a"} 1\x1b[2J\\')
     buffers = app(Cuda.filled, 128 * MiB)
     sharer("b")(Cuda.filled, 128 * MiB)
-    assert intact(app, buffers)
+    app(lambda cu: [cu.fill(it.address, it.size, it.seed) for it in buffers])
     assert "\x1b" not in product.run("top").stdout
     text = urllib.request.urlopen(re.search(r"http://\S+", daemon.log())[0]).read().decode()
     samples = dict(line.rsplit(" ", 1) for line in text.split("\n")[:-1] if line[0] != "#")
@@ -150,6 +150,7 @@ def test_prometheus_scrapes_the_waits_and_moves_of_a_model(start_daemon, sharer,
     }.items():
         assert float(samples[f"gpuckpt_{name}"]) == value
     assert float(samples[f"gpuckpt_wait_seconds_sum{{{labels}}}"]) > 0
+    assert intact(app, buffers)
     manual = (product.ROOT / "docs/guides/monitoring.md").read_text()
     names = set(re.findall(r"^# TYPE (\S+)", text, re.M))
     assert {name for name in names if f"`{name}`" not in manual} == set()

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -75,6 +76,32 @@ def test_only_the_models_name_changes_on_the_way_and_the_key_stays_behind(serve)
     assert (answer["body"], answer["words"]) == (body % stand_in.NAME, words)
     assert answer["headers"]["x-request-id"] == "7" and "authorization" not in answer["headers"]
     assert router.post({"model": "a"})[0] == 401
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_form_is_routed_by_its_model_and_keeps_its_file(serve):
+    import openai
+
+    router = serve({"a": LARGE, "b": LARGE})
+    transcribe = openai.OpenAI(base_url=router.url, api_key="none").audio.transcriptions.create
+    sound = bytes(range(256)) + b'\r\n--x\r\nname="model"\r\n\r\nb\r\n'
+    ask(router, "b")
+    assert transcribe(model="a", file=("grüße 1.wav", sound), prompt="a").fields == {
+        "model": {"file": None, "hex": stand_in.NAME.encode().hex()},
+        "prompt": {"file": None, "hex": b"a".hex()},
+        "file": {"file": "grüße 1.wav", "hex": sound.hex()},
+    }
+    assert workloads()["a"]["tier"] == "running" != workloads()["b"]["tier"]
+    field = '--x\r\nContent-Disposition: form-data; name="%s"\r\n\r\na\r\n'
+    for body, cause in [
+        (field % "file" + "--x--", "no such field"),
+        (field % "model" * 2 + "--x--", "two such fields"),
+        (field % "model" + field % "file" * 1000 + "--x--", "more than 1000 fields"),
+        (field % "model", "incomplete"),
+    ]:
+        kind = {"Content-Type": "multipart/form-data; boundary=x"}
+        code, answer = router.post(body.encode(), "/v1/audio/transcriptions", **kind)
+        assert code == 400 and cause in answer["error"]["message"]
 
 
 def test_bad_requests_get_openais_errors(serve):
@@ -238,3 +265,54 @@ def test_a_file_that_cannot_be_used_is_named_with_the_cause(tmp_path):
     ]:
         file.write_bytes(data)
         assert cause in complaint("serve", file)
+
+
+def rotate(serve, fill_gpu, leave):
+    """The tier from which each of four models comes back, once each has left before."""
+    fill_gpu(leave=leave * MiB)
+    router = serve(dict.fromkeys("abcd", {"command": stand_in.command(48, 128)}))
+    for model in "dabcdabcd":
+        ask(router, model)
+    for model in "abcdabcd":
+        yield workloads()[model]["tier"]
+        ask(router, model)
+
+
+def test_weights_that_all_fit_stay_on_the_gpu(serve, fill_gpu):
+    # Four contexts and their weights, one cache, the keeper, the headroom, and a little more.
+    assert set(rotate(serve, fill_gpu, 4 * (64 + 48) + 128 + 128 + 64 + 48)) == {"trimmed"}
+
+
+def test_contexts_that_fit_without_their_stacks_stay_on_the_gpu(serve, fill_gpu):
+    assert set(rotate(serve, fill_gpu, 64 + 48 + 128 + 3 * 32 + 128 + 64 + 16)) == {"context_kept"}
+
+
+def test_a_model_takes_requests_again_once_nobody_waits_for_its_room(serve):
+    router = serve({"a": LARGE, "b": LARGE}, drain="1h")
+    ask(router, "b")
+    stream = router.send({"model": "a", **LONG})
+    stream.getresponse().readline()
+    waiting = router.send({"model": "b"})
+    eventually(lambda: "another's requests to finish" in product.run("top").stdout)
+    waiting.close()
+    assert ask(router, "a")["others"] == 1
+
+
+def test_a_model_that_just_fails_to_fit_gets_503_and_seldom_disturbs_the_others(
+    serve, fill_gpu, start_daemon
+):
+    models = {
+        "large": {"command": stand_in.command(16, 224)},
+        "small": {"command": stand_in.command(16, 64)},
+    }
+    daemon = start_daemon()
+    router = serve(models)
+    ask(router, "small")
+    fill_gpu(leave=280 * MiB)
+    with ThreadPoolExecutor(1) as pool:
+        refusal = pool.submit(router.post, {"model": "large"})
+        while not refusal.done():
+            ask(router, "small")
+            time.sleep(0.5)
+    assert refusal.result()[0] == 503
+    assert 0 < daemon.log().count("cannot move") <= 20

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import failing, intact, open_files, request, status, survived
+from tests.support import complaint, failing, intact, open_files, request, status, survived
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt
 
@@ -73,12 +73,13 @@ def test_memory_of_the_keepers_that_has_stayed_can_still_be_shared(start, keeper
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize("step", ["first", "further", "back"])
+@pytest.mark.parametrize("step", ["first", "further", "stacks", "back"])
 def test_a_failure_of_any_call_loses_no_byte(app, step):
     buffers = app(half_zeros)
     work = {
         "first": lambda: keep(app, 0.25),
         "further": lambda: keep(app, 0.25),
+        "stacks": lambda: keep(app, 0, shrink=True),
         "back": lambda: survived("resume", app.pid),
     }[step]
     for nth in range(1, 10_000):
@@ -113,4 +114,35 @@ def test_a_spilled_image_can_be_given_a_name_in_the_same_folder(start, tmp_path)
     (file,) = gpuckpt("suspend", app.pid, "--to", tmp_path)["image_files"]
     assert gpuckpt("image", "verify", file)[0]["verified"] and not unnamed_files(app)
     gpuckpt("resume", app.pid)
+    assert intact(app, buffers)
+
+
+def test_the_stacks_can_leave_while_the_context_stays(app):
+    buffers, before = app(half_zeros), holding(app)
+    keep(app, 0.75)
+    assert holding(app)["sparse_bytes"] == 2 * BLOCK
+    assert keep(app, 1, shrink=True)["status"]["context_kept"]
+    now = holding(app)
+    assert (now["resident_bytes"], now["stack_bytes"]) == (0, 0)
+    assert now["context_bytes"] == before["context_bytes"] - before["stack_bytes"]
+    assert now["missing_bytes"] == BLOCKS * BLOCK + before["stack_bytes"] > BLOCKS * BLOCK
+    phases = [it["name"] for it in gpuckpt("resume", app.pid)["last_resume"]["phases"]]
+    assert "grow" in phases and "driver_restore" not in phases and intact(app, buffers)
+    assert holding(app) == before | {"sparse_bytes": 4 * BLOCK}
+    keep(app, 0, shrink=True)
+    assert not gpuckpt("suspend", app.pid)["context_kept"]
+    gpuckpt("resume", app.pid)
+    assert intact(app, buffers)
+
+
+@pytest.mark.sim
+def test_a_resume_needs_room_for_the_stacks_too(cards, start, fill_gpu):
+    buffers = (app := start())(half_zeros)
+    keep(app, 0, shrink=True)
+    holds = holding(app)
+    fill_gpu(leave=holds["context_bytes"] + holds["missing_bytes"] - 2 * MiB)
+    assert "coming back needs 64.00 MiB" in complaint("resume", app.pid)
+    empty = fill_gpu(leave=holds["context_bytes"] + holds["missing_bytes"])
+    gpuckpt("resume", app.pid)
+    empty()
     assert intact(app, buffers)

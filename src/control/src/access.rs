@@ -69,7 +69,7 @@ pub(crate) fn overflow_user() -> Option<u32> {
 }
 
 /// The id that `user` has outside the caller's user namespace, if that is another.
-pub(crate) fn outer_user(user: u32) -> Option<u32> {
+pub fn outer_user(user: u32) -> Option<u32> {
     // It takes no descriptor, which an application that counts its own would notice.
     const MACHINES_OWN: u64 = 0xEFFF_FFFD;
     rustix::fs::stat("/proc/self/ns/user").ok().filter(|it| it.st_ino != MACHINES_OWN)?;

@@ -63,12 +63,13 @@ pub fn protect(socket: SocketFile) -> io::Result<()> {
     fs::hard_link(socket.path(), second)
 }
 
-/// The protected folder where that is read-only, and otherwise the runtime `folder` itself.
+/// Whether the caller is in a container that has the host's runtime `folder`, and so dials the host's daemon alone.
+pub fn is_the_hosts(folder: &Path) -> bool {
+    statvfs(folder.join(PROTECTED)).is_ok_and(|it| it.f_flag.contains(StatVfsMountFlags::RDONLY))
+}
+
 fn folder_to_dial(folder: &Path) -> PathBuf {
-    let protected = folder.join(PROTECTED);
-    let is_read_only =
-        statvfs(&protected).is_ok_and(|it| it.f_flag.contains(StatVfsMountFlags::RDONLY));
-    if is_read_only { protected } else { folder.into() }
+    if is_the_hosts(folder) { folder.join(PROTECTED) } else { folder.into() }
 }
 
 /// The sockets of the daemons that would serve the caller, root's first. One stays when its daemon ends.

@@ -14,6 +14,7 @@ mod socket_file;
 mod socket_name;
 pub mod wire;
 
+pub use access::outer_user;
 pub use client::{Client, ClientError, Joined, reach_through_the_daemon_in};
 pub use framing::VERSION;
 pub use link::{Link, REDIAL};

@@ -125,6 +125,7 @@ impl Party {
 fn carry_out(party: &RefCell<Party>, command: Command) -> bool {
     let request = match command {
         Command::Suspend { keep_context } => Request::suspend(keep_context, None),
+        Command::Shrink => Request::suspend(true, None),
         _ => Request::resume(None),
     };
     let mut procedure = Procedure::<Steps>::new(|_| Ok(Vec::new()));
@@ -139,9 +140,12 @@ fn carry_out(party: &RefCell<Party>, command: Command) -> bool {
 }
 
 const SUSPEND: Command = Command::Suspend { keep_context: false };
-const COMMANDS: [(Stage, Command); 5] = [
+const COMMANDS: [(Stage, Command); 8] = [
     (Stage::Running, SUSPEND),
     (Stage::Running, Command::Suspend { keep_context: true }),
+    (Stage::Running, Command::Shrink),
+    (Stage::Released, Command::Shrink),
+    (Stage::Shrunk, Command::Resume),
     (Stage::Released, SUSPEND),
     (Stage::Released, Command::Resume),
     (Stage::Checkpointed, Command::Resume),

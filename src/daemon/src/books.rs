@@ -11,7 +11,7 @@ use gpuckpt_protocol::{
     daemon::{ProcessName, Tier, WorkloadView},
 };
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc,
         mpsc::{self, Receiver, RecvTimeoutError, TryRecvError},
@@ -95,7 +95,7 @@ impl Member {
     }
 }
 
-/// A router's hold on a workload.
+/// A router's hold on a workload, or that of a restore.
 pub struct Lease {
     root: ProcessName,
     user: u32,
@@ -106,11 +106,31 @@ pub struct Lease {
     pub is_granted: bool,
     /// When it was asked to yield.
     pub asked_at: Option<Instant>,
+    /// Old and new GPUs, if the holder resumes the workload itself.
+    device_map: Vec<[String; 2]>,
+    /// The GPUs on which it does so. No job runs there meanwhile.
+    pub gpus: BTreeSet<String>,
 }
 
 impl Lease {
-    pub fn new(root: ProcessName, user: u32, drain: Duration, channel: Arc<Channel>) -> Self {
-        Self { root, user, drain, channel, idle_since: None, is_granted: false, asked_at: None }
+    pub fn new(
+        root: ProcessName,
+        user: u32,
+        drain: Duration,
+        device_map: Vec<[String; 2]>,
+        channel: Arc<Channel>,
+    ) -> Self {
+        let (idle_since, is_granted, asked_at, gpus) = Default::default();
+        Self { root, user, drain, channel, idle_since, is_granted, asked_at, device_map, gpus }
+    }
+
+    pub fn resumes_itself(&self) -> bool {
+        !self.device_map.is_empty()
+    }
+
+    /// The GPU that takes the place of `old`.
+    pub fn place_of(&self, old: String) -> String {
+        self.device_map.iter().find(|pair| pair[0] == old).map_or(old, |pair| pair[1].clone())
     }
 
     pub fn is_on(&self, identity: &Identity) -> bool {
@@ -125,7 +145,8 @@ pub struct Record {
     pub identity: Identity,
     /// By the connections of their links.
     pub members: BTreeMap<ConnectionId, Member>,
-    pub turn_began: Instant,
+    /// `None` until it has had one.
+    pub turn_began: Option<Instant>,
     /// When it was last given what it had asked for, which counts as use.
     pub served_at: Instant,
     /// How long the switch took that began the turn.
@@ -148,12 +169,12 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn new(identity: Identity) -> Self {
+    pub fn new(identity: Identity, turn_began: Option<Instant>) -> Self {
         Self {
             figures: Figures::new(identity.pid, &identity.name),
             identity,
             members: BTreeMap::new(),
-            turn_began: Instant::now(),
+            turn_began,
             served_at: Instant::now(),
             switch_time: Duration::ZERO,
             is_yielding: false,
@@ -212,7 +233,9 @@ impl Record {
             let hold = holds.entry(holding.gpu.clone()).or_default();
             add(&mut hold.tracked, holding.tracked_bytes);
             add(&mut hold.memory, holding.resident_bytes);
+            add(&mut hold.sparse, holding.sparse_bytes.min(holding.resident_bytes));
             add(&mut hold.context, holding.context_bytes);
+            add(&mut hold.stacks, holding.stack_bytes.min(holding.context_bytes));
             add(&mut hold.missing, holding.missing_bytes);
         }
         holds
@@ -241,13 +264,18 @@ impl Record {
         }
     }
 
+    /// How long ago its latest turn began.
+    pub fn turn_age(&self) -> Duration {
+        self.turn_began.map_or(Duration::MAX, |at| at.elapsed())
+    }
+
     pub fn turn(&self, least: Duration) -> Duration {
         (self.switch_time * TURN_PER_SWITCH).clamp(least, least * LONGEST_TURN)
     }
 
     /// `leases` are those that it has been granted.
     pub fn workload(&self, leases: &[&Lease], least_turn: Duration) -> Workload {
-        let (turn, running_for) = (self.turn(least_turn), self.turn_began.elapsed());
+        let (turn, running_for) = (self.turn(least_turn), self.turn_age());
         let unused_for = self.unused_for().unwrap_or_default().min(self.served_at.elapsed());
         let sharing = self.identity.sharing.unwrap_or_default();
         let is_stuck = self.is_moving

@@ -139,9 +139,10 @@ impl<F: Fn(ConnectionId, Event) + Sync> Connections<F> {
                     self.await_end(id, channel);
                 }
             }
-            Call::Lease { root, drain_ms } => {
+            Call::Lease { root, drain_ms, device_map } => {
                 let drain = Duration::from_millis(drain_ms).min(MAX_DRAIN);
-                (self.tell)(id, Event::Leased(Lease::new(root, user, drain, channel.clone())));
+                let lease = Lease::new(root, user, drain, device_map, channel.clone());
+                (self.tell)(id, Event::Leased(lease));
                 self.await_end(id, channel);
             }
             Call::Overview | Call::Metrics => {

@@ -76,3 +76,37 @@ impl InFlux {
         self.releases.iter().filter(|(of, ..)| of == gpu).map(|(_, bytes, _)| bytes).sum()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ledger::{Activity, Workload};
+
+    /// Workload 1 has a context of 5 bytes on GPU A, and has allocated `tracked` there.
+    fn ledger(tracked: u64) -> Ledger {
+        let hold = Hold { tracked, memory: tracked, context: 5, ..Hold::default() };
+        let workload = Workload {
+            priority: 0,
+            holds: [("A".into(), hold)].into(),
+            activity: Activity::Idle,
+            unused_for: Duration::ZERO,
+            running_for: Some(Duration::ZERO),
+            turn: Duration::ZERO,
+            keeps_context: false,
+            image_bytes: 0,
+        };
+        Ledger { workloads: [(1, workload)].into(), ..Ledger::default() }
+    }
+
+    #[test]
+    fn granted_room_is_kept_until_it_is_taken_or_asked_for_again() {
+        let mut in_flux = InFlux::default();
+        in_flux.grant(&ledger(100), 1, Allocation { gpu: "A".into(), bytes: 40 });
+        for (tracked, kept) in [(100, 40), (130, 10), (140, 0), (200, 0), (20, 40)] {
+            assert_eq!(in_flux.granted(&ledger(tracked), "A"), kept, "with {tracked}");
+        }
+        assert_eq!(in_flux.granted(&ledger(100), "B"), 0);
+        in_flux.withdraw_grant(1);
+        assert_eq!(in_flux.granted(&ledger(100), "A"), 0);
+    }
+}

@@ -43,7 +43,8 @@ impl Move {
         let keep = workload.holds.iter().map(|(gpu, hold)| {
             let share = match eviction.bytes.get(gpu) {
                 Some(bytes) => {
-                    (hold.memory - bytes).saturating_mul(WHOLE_SHARE) / hold.tracked.max(1)
+                    // Rounded down, it would cost a further block.
+                    (hold.memory - bytes).saturating_mul(WHOLE_SHARE).div_ceil(hold.tracked.max(1))
                 }
                 None => WHOLE_SHARE,
             };
@@ -52,7 +53,8 @@ impl Move {
         let discards = record.identity.sharing.is_some_and(|it| it.discards);
         let suspend = Suspend {
             keep_context: !eviction.drops_context,
-            keep: keep.filter(|_| !eviction.drops_context).collect(),
+            keep: keep.filter(|_| !eviction.drops_context && !eviction.drops_stacks).collect(),
+            shrink: eviction.drops_stacks,
             spill,
             discard: discards && record.is_running() && !is_blocked,
             timeout_ms: is_blocked.then_some(BLOCKED_DRAIN_MS),

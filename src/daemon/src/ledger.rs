@@ -15,8 +15,12 @@ pub struct Hold {
     pub tracked: u64,
     /// The part of it that is on the GPU.
     pub memory: u64,
-    /// An estimate of what only the driver's checkpoint frees.
+    /// The part of that which would come back almost without the link.
+    pub sparse: u64,
+    /// An estimate of what its contexts take.
     pub context: u64,
+    /// The part of that which leaves without the driver's checkpoint.
+    pub stacks: u64,
     /// What it needs to run again.
     pub missing: u64,
 }

@@ -20,7 +20,7 @@ mod policy;
 mod scheduler;
 mod tally;
 
-use gpuckpt_control::daemon::{Channel, protect, socket_of};
+use gpuckpt_control::daemon::{Channel, is_the_hosts, protect, socket_of};
 use gpuckpt_coordinator::ListGpus;
 use gpuckpt_protocol::daemon::Card;
 use std::{
@@ -62,6 +62,12 @@ impl Config {
 /// Runs the daemon, and returns only if it cannot start, or once root's takes over from a user's.
 pub fn serve(config: Config) -> Result<Infallible, String> {
     let config = &*Box::leak(Box::new(config));
+    // It would hold the lock that the host's daemon needs, and no container could reach it.
+    if is_the_hosts(&config.folder) {
+        return Err(
+            "this container has the host's runtime folder; run the daemon on the host".into()
+        );
+    }
     config.check_is_alone()?;
     let cards = (config.list_cards)()?;
     let socket = socket_of(&config.folder, config.user);

@@ -27,7 +27,9 @@ pub struct Absence {
     pub memory_bytes: u64,
     /// Whether some of that needs the link to come back.
     pub lacks_data: bool,
-    /// What the driver's restore needs.
+    /// The part of it that does not.
+    pub sparse_bytes: u64,
+    /// What the driver's restore needs, or the stacks of a context that is kept without them.
     pub context_bytes: u64,
 }
 
@@ -54,6 +56,8 @@ pub struct LifecycleStatus {
     pub gpus: Vec<Uuid>,
     /// What has left each device, as of the latest command's end.
     pub absences: BTreeMap<Device, Absence>,
+    /// The memory of each device that the latest suspend found discarded or nearly all zeros.
+    pub sparse_bytes: BTreeMap<Device, u64>,
     /// The size of the host image, in use or kept.
     pub image_bytes: u64,
     /// Whether the keeper helped in the latest command that asked it, or why not.

@@ -1,7 +1,7 @@
 //! Where a user's keeper listens: a socket in the runtime folder, which containers can share.
 
 use crate::line::Line;
-use gpuckpt_control::SocketFile;
+use gpuckpt_control::{SocketFile, outer_user};
 use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 use std::{
@@ -35,7 +35,11 @@ impl KeeperEndpoint {
     }
 
     pub(crate) fn connect(&self) -> Result<Line, String> {
-        let connected = self.file().connect(SILENCE);
+        // In a user namespace, the host's keeper for this user has the user's outer id in its name.
+        let connected = self.file().connect(SILENCE).or_else(|error| {
+            let outer = outer_user(self.user).map(|user| SocketFile { user, ..self.file() });
+            outer.and_then(|it| it.connect(SILENCE).ok()).ok_or(error)
+        });
         let line =
             connected.map(|stream| Line::new(stream, "the keeper")).map_err(|error| match error
                 .kind()

@@ -9,6 +9,7 @@
 //!           <----  Granted                          once the workload runs
 //! Busy      ---->                                   whenever that changes
 //!           <----  Yield                            the holder closes the connection once it is not busy
+//!           <----  Granted                          if it may stay after all
 //! ```
 
 use crate::Sharing;
@@ -54,6 +55,10 @@ pub enum Call {
         root: ProcessName,
         /// How long the holder may stay busy after a [`Notice::Yield`].
         drain_ms: u64,
+        /// Old and new UUIDs, for a workload that awaits a resume by hand. With any, the daemon only makes
+        /// room on the new GPUs, and keeps it for `drain_ms` while the holder resumes the workload.
+        #[serde(default)]
+        device_map: Vec<[String; 2]>,
     },
     /// Whether the holder of a lease has requests under way. It starts out so.
     Busy {

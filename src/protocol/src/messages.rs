@@ -85,6 +85,8 @@ pub struct Suspend {
     pub spill: bool,
     /// With `keep_context`: the millionths of its memory that may stay on each GPU, by UUID.
     pub keep: BTreeMap<String, u64>,
+    /// With `keep_context`: release all of the memory, and the contexts' stacks too.
+    pub shrink: bool,
     /// Drop the memory that is marked as discardable.
     pub discard: bool,
     /// Resume at the next call that needs the GPU.

@@ -10,6 +10,8 @@ pub enum Command {
         /// Release the memory, but skip the driver's checkpoint.
         keep_context: bool,
     },
+    /// The same with the contexts kept, but without their stacks.
+    Shrink,
     /// Run again, from any state.
     Resume,
     /// The driver's API: from running to locked.
@@ -31,6 +33,7 @@ impl Stage {
         match (command, state) {
             (Command::HandOver, State::Running) => Some(Self::DriverLocked),
             (Command::Suspend { keep_context: true }, _) => Some(self.max(Self::Released)),
+            (Command::Shrink, _) => Some(self.max(Self::Shrunk)),
             (Command::Suspend { .. }, _) | (Command::Checkpoint, State::Locked) => {
                 Some(Self::Checkpointed)
             }
@@ -105,6 +108,7 @@ mod tests {
     #[test]
     fn a_second_suspend_only_ever_goes_further() {
         assert_eq!(path(Stage::Released, SUSPEND).unwrap(), [Shrink, DriverLock, DriverCheckpoint]);
+        assert_eq!(path(Stage::Released, Command::Shrink).unwrap(), [Shrink]);
         assert_eq!(path(Stage::Checkpointed, KEEP_CONTEXT).unwrap(), []);
     }
 

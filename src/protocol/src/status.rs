@@ -144,8 +144,13 @@ pub struct Holding {
     pub tracked_bytes: u64,
     /// The part of it that is on the GPU.
     pub resident_bytes: u64,
+    /// The part of that which would come back almost without the link, since it is discarded or nearly all
+    /// zeros. While the process runs, this is as its latest suspend found it.
+    pub sparse_bytes: u64,
     /// An estimate of what only the driver's checkpoint frees. It is 0 after that.
     pub context_bytes: u64,
+    /// The part of that which is the contexts' stacks, until they are released.
+    pub stack_bytes: u64,
     /// What a resume needs.
     pub missing_bytes: u64,
     /// Whether some memory has left that was neither discarded nor nearly all zeros.

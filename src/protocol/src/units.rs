@@ -64,6 +64,12 @@ pub fn pairs(text: &str) -> Result<Vec<[String; 2]>, &'static str> {
     pairs.ok_or("OLD=NEW, each a GPU's index or UUID, or several such pairs with commas between")
 }
 
+/// Whether Kubernetes has made this variable for a Service whose name starts with ours, as it makes
+/// `GPUCKPT_ROUTER_SERVICE_HOST` and `GPUCKPT_PORT_80_TCP`. No setting has either word.
+pub fn is_service_link(variable: &str) -> bool {
+    variable.split('_').any(|word| ["SERVICE", "PORT"].contains(&word))
+}
+
 /// Text from elsewhere, made harmless to a terminal.
 pub fn plain(text: &str) -> String {
     text.chars()

@@ -8,7 +8,7 @@ use crate::{
     queue::{Queue, Server},
     upstream::Upstream,
 };
-use gpuckpt_control::daemon::Channel;
+use gpuckpt_control::daemon::{Channel, is_the_hosts};
 use gpuckpt_host::{Guarded, Target};
 use gpuckpt_protocol::daemon::Call;
 use parking_lot::{Condvar, Mutex};
@@ -111,6 +111,9 @@ impl<'a> Supervisor<'a> {
         let words = Vec::from_iter(words.into_iter().flatten().map(OsString::from));
         if words.len() > 1 && Channel::dial(self.folder).is_ok() {
             tracing::warn!("a daemon already runs, so the file's [daemon] table has no effect");
+        }
+        if is_the_hosts(self.folder) {
+            return;
         }
         let mut pause = Duration::ZERO;
         while !stop.comes_within(pause) {
@@ -221,7 +224,8 @@ impl<'a> Supervisor<'a> {
         };
         let own_name = self.runtime.block_on(self.upstream.own_name(port, &model.name));
         let root = Target(pid).own_name().or(Err("its server has ended"))?;
-        let lease = Call::Lease { root, drain_ms: self.config.drain.as_millis() as u64 };
+        let drain_ms = self.config.drain.as_millis() as u64;
+        let lease = Call::Lease { root, drain_ms, device_map: Vec::new() };
         Ok(Some((process, Server { pid, port, own_name }, lease)))
     }
 }

@@ -18,6 +18,33 @@ use std::{
 };
 
 const THREAD_NAME: &str = "gpuckpt-callback";
+/// How often a command that waits for a callback looks whether that may be waiting for the command.
+const POLL: Duration = Duration::from_millis(20);
+/// How long `before_suspend` may go on while an allocation waits for the daemon.
+const BESIDE_AN_ALLOCATION: Duration = Duration::from_secs(2);
+
+static WAITING_ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
+
+/// An allocation that waits for the daemon, for as long as this lives. The daemon serves none during a
+/// command, and a callback may be waiting for it, on whichever thread it is made.
+pub struct WaitingAllocation(());
+
+impl WaitingAllocation {
+    pub fn new() -> Self {
+        WAITING_ALLOCATIONS.fetch_add(1, Relaxed);
+        Self(())
+    }
+
+    fn exists() -> bool {
+        WAITING_ALLOCATIONS.load(Relaxed) > 0
+    }
+}
+
+impl Drop for WaitingAllocation {
+    fn drop(&mut self) {
+        WAITING_ALLOCATIONS.fetch_sub(1, Relaxed);
+    }
+}
 
 /// What a callback is told about the suspend.
 #[derive(Clone, Copy, Default)]
@@ -93,6 +120,10 @@ pub fn forget_all() {
     ENTRIES.lock().clear();
 }
 
+pub fn is_one_running() -> bool {
+    entries().iter().any(|entry| entry.state.lock().is_running())
+}
+
 pub fn notes() -> Vec<String> {
     NOTES.lock().clone()
 }
@@ -119,6 +150,7 @@ pub fn before_suspend(suspension: Suspension) -> Result<(), String> {
 }
 
 /// The `after_resume` callbacks that are due, newest first. No `before_suspend` overtakes them.
+#[derive(Clone)]
 pub struct Due(Vec<Arc<Entry>>, Option<Replica>);
 
 impl Due {
@@ -128,8 +160,23 @@ impl Due {
         Self(entries().into_iter().rev().filter(is_due).collect(), replica::take())
     }
 
-    /// Runs them one by one, and gives each `timeout` before it goes on to the next.
-    pub fn run(self, timeout: Duration) {
+    /// Runs them. It returns before their end only if an allocation waits for the daemon.
+    pub fn run(self, timeout: Duration, shares: bool) {
+        let (due, (running, ended)) = (self.clone(), mpsc::channel::<()>());
+        let run = move || {
+            due.run_in_turn(timeout);
+            drop(running);
+        };
+        if !shares || self.0.is_empty() || spawn(run).is_err() {
+            return self.run_in_turn(timeout);
+        }
+        while ended.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout)
+            && !WaitingAllocation::exists()
+        {}
+    }
+
+    /// Gives each `timeout` before it goes on to the next.
+    fn run_in_turn(self, timeout: Duration) {
         let is_restored = self.1.is_some();
         if let Some(told) = self.1.filter(|told| *told != Replica::default()) {
             let (running, ended) = mpsc::channel::<()>();
@@ -203,11 +250,22 @@ impl Entry {
             self.set(&mut state, State::Idle);
             return Err(format!("cannot run, since the host refused a thread: {error}"));
         }
-        self.changed.wait_while_until(&mut state, |it| *it == State::InBeforeSuspend, deadline);
+        let mut give_up_at = Instant::now() + BESIDE_AN_ALLOCATION;
+        while *state == State::InBeforeSuspend && Instant::now() < deadline.min(give_up_at) {
+            self.changed.wait_until(&mut state, deadline.min(Instant::now() + POLL));
+            if !WaitingAllocation::exists() {
+                give_up_at = Instant::now() + BESIDE_AN_ALLOCATION;
+            }
+        }
         let (next, verdict) = match std::mem::take(&mut *state) {
             State::Answered(Ok(note)) => (State::OwesAfterResume, Ok(note)),
             State::Answered(Err(why)) => (State::Idle, Err(format!("has refused: {why}"))),
             State::Removed => (State::Removed, Ok(String::new())),
+            _ if Instant::now() < deadline => {
+                let why =
+                    "has not returned, and may need an allocation that waits for room; try again";
+                (State::Abandoned, Err(why.into()))
+            }
             _ => {
                 let remedy = "try again, or raise --timeout";
                 let why = format!("has not returned in {:?}; {remedy}", suspension.timeout);

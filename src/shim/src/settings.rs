@@ -243,6 +243,7 @@ fn read(variables: impl Iterator<Item = (String, String)>) -> (Settings, Vec<Str
                         .push(format!("{name}={value:?} is not {expected}; using the default"));
                 }
             }
+            None if units::is_service_link(&name) => {}
             None => complaints.push(unknown(&name, short)),
         }
     }
@@ -275,6 +276,13 @@ mod tests {
 
     fn read_all(variables: &[(&str, &str)]) -> (Settings, Vec<String>) {
         read(variables.iter().map(|&(name, value)| (format!("{PREFIX}{name}"), value.to_owned())))
+    }
+
+    #[test]
+    fn the_variables_of_a_kubernetes_service_get_no_complaint() {
+        let links = [("ROUTER_SERVICE_HOST", "10.0.0.1"), ("PORT_80_TCP_ADDR", "10.0.0.1")];
+        assert_eq!(read_all(&links), (Settings::default(), Vec::new()));
+        assert!(!VARIABLES.iter().any(|(name, _)| units::is_service_link(name)));
     }
 
     #[test]

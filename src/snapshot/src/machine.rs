@@ -18,6 +18,12 @@ impl Machine {
         uuids.iter().all(|uuid| self.gpus.iter().any(|gpu| gpu.uuid == *uuid))
     }
 
+    /// Whether it has the driver of `old`, and each type of GPU.
+    pub fn is_of_one_kind_with(&self, old: &Self) -> bool {
+        let is_here = |old: &Gpu| self.gpus.iter().any(|gpu| gpu.name == old.name);
+        self.driver == old.driver && old.gpus.iter().all(is_here)
+    }
+
     /// The device map that takes the `used` GPUs of `old` to this machine, with the user's `requested_map`.
     pub(crate) fn map_from(
         &self,
@@ -41,7 +47,8 @@ impl Machine {
             ));
         }
         if self.has(used) {
-            return Ok(requested_map.to_vec());
+            let pairs = device_map::resolve(requested_map, &self.gpus, &self.gpus)?;
+            return Ok(device_map::uuids(&pairs));
         }
         let mut pairs = device_map::resolve(requested_map, &old.gpus, &self.gpus)?;
         let mut rest =
@@ -98,9 +105,17 @@ mod tests {
     #[test]
     fn the_gpus_in_use_get_places_of_their_type_first() {
         assert_eq!(map("ab", "b", "ab", &[]).unwrap(), "");
+        assert_eq!(map("ab", "b", "ab", &[["1", "0"]]).unwrap(), "ba");
         assert_eq!(map("ab", "b", "xy", &[]).unwrap(), "by ax");
         assert_eq!(map("ab", "b", "Xy", &[]).unwrap(), "by");
         assert_eq!(map("ab", "a", "xyz", &[["0", "2"]]).unwrap(), "az by");
+    }
+
+    #[test]
+    fn fewer_gpus_of_the_same_type_are_the_same_kind_of_machine() {
+        assert!(machine("x").is_of_one_kind_with(&machine("ab")));
+        assert!(!machine("X").is_of_one_kind_with(&machine("ab")));
+        assert!(!Machine { driver: "2".into(), ..machine("x") }.is_of_one_kind_with(&machine("a")));
     }
 
     #[test]

@@ -3,8 +3,9 @@
 //! - Waiters are served in the order of their arrival. Each step of priority counts as one turn of waiting.
 //! - A busy workload keeps its GPU for a turn, and for one more with each step of priority over the waiter's.
 //!   Its own allocations go first meanwhile, so that it can use the turn.
-//! - The least recently used leave first, and only as much as is needed. Memory leaves before any context,
-//!   since a context is slow to come back and cannot be preempted afterwards.
+//! - The least recently used leave first, and only as much as is needed. What is quickest to bring back
+//!   leaves first: caches and zeros, then other memory, then the contexts' stacks. A context goes last, since it is
+//!   slow to come back and cannot be preempted afterwards.
 
 #[cfg(test)]
 mod tests;
@@ -21,12 +22,16 @@ use std::{
 const DOUBTFUL_FAILURES: u32 = 2;
 /// A context with much code or many graphs can take several times its estimate.
 const CONTEXT_DOUBT: u64 = 4;
+/// How long a waiter waits for a workload with a cache that is about to count as idle.
+const MOMENT: Duration = Duration::from_millis(20);
 
 /// How far one workload is to leave.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Eviction {
     /// The memory that it gives up on each GPU.
     pub bytes: BTreeMap<String, u64>,
+    /// Whether it gives up all of its memory, and its contexts' stacks.
+    pub drops_stacks: bool,
     /// Whether it leaves all of its GPUs altogether.
     pub drops_context: bool,
 }
@@ -133,6 +138,16 @@ fn decide_on(card: &Card, waiter: &Waiter, bytes: u64, holders: &[Holder]) -> De
         Some(_) => (bytes, bytes.saturating_add(margin)),
         None => (bytes, bytes.saturating_add(margin * (1 + u64::from(waiter.failures)))),
     };
+    // A client that asks one model after another would otherwise have the rest lose their weights.
+    let idle_after = |holder: &Holder| match holder.workload.activity {
+        Activity::Busy(rest) if holder.hold.sparse > 0 && waiter.waited + rest < MOMENT => {
+            Some(rest)
+        }
+        _ => None,
+    };
+    if let Some(rest) = holders.iter().filter_map(idle_after).max().filter(|_| wanted > free) {
+        return Decision::Wait(rest);
+    }
     let of = |standing| holders.iter().filter(move |holder| holder.standing == standing);
     let (idle, due) = (Vec::from_iter(of(Standing::Idle)), Vec::from_iter(of(Standing::Due)));
     let movable = [&idle[..], &due].concat();
@@ -157,20 +172,35 @@ fn decide_on(card: &Card, waiter: &Waiter, bytes: u64, holders: &[Holder]) -> De
     }
 }
 
-/// Takes `bytes` from the `holders` in their order: their memory, and then their contexts.
+/// Takes `bytes` from the `holders` in their order: their sparse memory, the rest, their stacks and their contexts.
 fn evict(gpu: &str, holders: &[&Holder], mut bytes: u64) -> Evictions {
-    let mut evictions = Evictions::new();
-    for holder in holders.iter().filter(|holder| holder.hold.memory > 0) {
-        if bytes > 0 {
-            let taken = bytes.min(holder.hold.memory);
-            evictions.entry(holder.id).or_default().bytes.insert(gpu.into(), taken);
-            bytes -= taken;
+    let mut taken = vec![0; holders.len()];
+    for (holder, taken) in holders.iter().zip(&mut taken) {
+        // A workload that runs is not stopped for a small part of what is needed.
+        if holder.workload.running_for.is_none() || 2 * holder.hold.sparse >= bytes {
+            *taken = bytes.min(holder.hold.sparse);
+            bytes -= *taken;
         }
     }
-    for holder in holders.iter().filter(|holder| holder.context() > 0) {
+    let mut evictions = Evictions::new();
+    for (holder, sparse) in holders.iter().zip(taken) {
+        let dense = bytes.min(holder.hold.memory - sparse);
+        bytes -= dense;
+        if sparse + dense > 0 {
+            evictions.entry(holder.id).or_default().bytes.insert(gpu.into(), sparse + dense);
+        }
+    }
+    // As few contexts go as leave no more than the others' stacks can give.
+    let mut staying = Vec::from_iter(holders.iter().filter(|holder| holder.context() > 0));
+    while bytes > staying.iter().map(|holder| holder.hold.stacks).sum() && !staying.is_empty() {
+        let holder = staying.remove(0);
+        evictions.entry(holder.id).or_default().drops_context = true;
+        bytes = bytes.saturating_sub(holder.context());
+    }
+    for holder in staying.iter().filter(|holder| holder.hold.stacks > 0) {
         if bytes > 0 {
-            evictions.entry(holder.id).or_default().drops_context = true;
-            bytes = bytes.saturating_sub(holder.context());
+            evictions.entry(holder.id).or_default().drops_stacks = true;
+            bytes = bytes.saturating_sub(holder.hold.stacks);
         }
     }
     evictions
@@ -185,9 +215,10 @@ fn combine(one: Decision, other: Decision) -> Decision {
         (Wait(one), Wait(other)) => Wait(one.max(other)),
         (Wait(time), Go(_)) | (Go(_), Wait(time)) => Wait(time),
         (Go(mut all), Go(more)) => {
-            for (id, Eviction { bytes, drops_context }) in more {
+            for (id, Eviction { bytes, drops_stacks, drops_context }) in more {
                 let eviction = all.entry(id).or_default();
                 eviction.bytes.extend(bytes);
+                eviction.drops_stacks |= drops_stacks;
                 eviction.drops_context |= drops_context;
             }
             Go(all)

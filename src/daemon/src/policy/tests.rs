@@ -14,7 +14,8 @@ fn seconds(count: u64) -> Duration {
 
 /// A workload that has `memory` of its `tracked` bytes on the card, and runs if that is all.
 fn workload(tracked: u64, memory: u64, activity: Activity, unused: u64) -> Workload {
-    let hold = Hold { tracked, memory, context: CONTEXT, missing: tracked - memory };
+    let hold =
+        Hold { tracked, memory, context: CONTEXT, missing: tracked - memory, ..Hold::default() };
     Workload {
         priority: 0,
         holds: BTreeMap::from([("A".into(), hold)]),
@@ -57,6 +58,7 @@ fn go(evictions: &[(WorkloadId, u64, bool)]) -> Decision {
             Eviction {
                 bytes: (bytes > 0).then(|| ("A".into(), bytes)).into_iter().collect(),
                 drops_context,
+                drops_stacks: false,
             },
         )
     };
@@ -73,6 +75,48 @@ fn the_least_recently_used_give_up_only_what_is_needed() {
     assert_eq!(first_asks(&ledger, Some(5800)), go(&[(1, 2000, false), (2, 2000, true)]));
     assert_eq!(first_asks(&ledger, Some(6200)), go(&[(1, 2000, true), (2, 2000, true)]));
     assert_eq!(first_asks(&ledger, Some(TOTAL + 1)), Decision::Never);
+}
+
+fn changed(mut workload: Workload, change: impl Fn(&mut Hold)) -> Workload {
+    workload.holds.values_mut().for_each(change);
+    workload
+}
+
+#[test]
+fn a_cache_leaves_before_older_weights_but_a_few_zeros_stop_nobody() {
+    let trimmed = |unused| workload(3000, 1000, Activity::Idle, unused);
+    let beside = |sparse| {
+        let latest = changed(workload(3000, 3000, Activity::Idle, 0), |it| it.sparse = sparse);
+        first_asks(&ledger([trimmed(5), trimmed(9), latest]), None)
+    };
+    assert_eq!(beside(2000), go(&[(2, 1300, false)]));
+    assert_eq!(beside(1000), go(&[(1, 300, false), (2, 1000, false)]));
+    assert_eq!(beside(10), go(&[(1, 1000, false), (2, 300, false)]));
+}
+
+#[test]
+fn a_cache_that_is_about_to_be_idle_is_waited_for_but_not_for_long() {
+    let (rest, away) =
+        (Duration::from_millis(5), |unused| workload(3000, 1500, Activity::Idle, unused));
+    let latest = changed(workload(2000, 2000, Activity::Busy(rest), 0), |it| it.sparse = 1500);
+    let ledger = ledger([away(5), away(9), latest]);
+    assert_eq!(first_asks(&ledger, None), Decision::Wait(rest));
+    assert_eq!(decide(&ledger, &waiter(0, None, 1), &BTreeSet::new()), go(&[(1, 800, false)]));
+}
+
+#[test]
+fn stacks_leave_before_any_context() {
+    let away = |unused| changed(workload(10, 0, Activity::Idle, unused), |it| it.stacks = 100);
+    let ledger = ledger([workload(0, 0, BUSY, 0), away(3), away(2), away(1)]);
+    let outcome = |lacking: u64| {
+        let Decision::Go(evictions) = first_asks(&ledger, Some(5500 + lacking)) else { panic!() };
+        Vec::from_iter(evictions.values().map(|it| (it.drops_stacks, it.drops_context)))
+    };
+    let (stacks, context) = ((true, false), (false, true));
+    assert_eq!(outcome(100), [stacks]);
+    assert_eq!(outcome(300), [stacks; 3]);
+    assert_eq!(outcome(301), [context, stacks, stacks]);
+    assert_eq!(outcome(600), [context; 3]);
 }
 
 #[test]
@@ -184,7 +228,7 @@ proptest! {
         plans in vec((1..TOTAL - CONTEXT, 0..3u32, vec(prop::bool::weighted(0.8), 400)), 2..7),
     ) {
         let absent = |&(tracked, priority, _): &(u64, u32, _)| {
-            let hold = Hold { tracked, memory: 0, context: 0, missing: tracked + CONTEXT };
+            let hold = Hold { tracked, memory: 0, context: 0, missing: tracked + CONTEXT, ..Hold::default() };
             Workload { priority, holds: BTreeMap::from([("A".into(), hold)]), ..workload(1, 0, Activity::Idle, 0) }
         };
         let mut ledger = ledger(plans.iter().map(absent));

@@ -11,7 +11,7 @@ use crate::{
     in_flux::InFlux,
     job::{Job, Outcome},
     keepers::Keepers,
-    ledger::{Allocation, ConnectionId, Ledger, Waiter, WorkloadId},
+    ledger::{Activity, Allocation, ConnectionId, Ledger, Waiter, WorkloadId},
 };
 use gpuckpt_control::daemon::Channel;
 use gpuckpt_protocol::{
@@ -36,8 +36,9 @@ const FRESH: Duration = Duration::from_millis(20);
 /// is after a refusal that will not pass by itself.
 const AFTER_FAILURE: Duration = Duration::from_secs(1);
 const AFTER_REFUSAL: Duration = Duration::from_secs(30);
-/// How long a waiter pauses after the room that it was given has not been enough.
+/// How long a waiter pauses after the room that it was given has not been enough, and how often that doubles.
 const RETRY: Duration = Duration::from_millis(50);
+const RETRY_DOUBLINGS: u32 = 7;
 
 pub enum Message {
     Event(ConnectionId, Event),
@@ -69,7 +70,7 @@ pub struct Scheduler {
     last_id: WorkloadId,
     leases: BTreeMap<ConnectionId, Lease>,
     tickets: BTreeMap<ConnectionId, Ticket>,
-    /// The GPUs on which a job runs.
+    /// The GPUs on which a job runs, or the resume of a lease's holder.
     busy_gpus: BTreeSet<String>,
     in_flux: InFlux,
     moves: Moves,
@@ -131,9 +132,11 @@ impl Scheduler {
                     self.last_id += 1;
                     self.last_id
                 });
+                // A stream of new workloads, each with a turn, would keep the waiters out for ever.
+                let turn_began = self.tickets.is_empty().then(Instant::now);
                 self.records
                     .entry(workload)
-                    .or_insert_with(|| Record::new(identity))
+                    .or_insert_with(|| Record::new(identity, turn_began))
                     .members
                     .insert(id, *member);
             }
@@ -155,7 +158,9 @@ impl Scheduler {
             Event::Queried(user, call, answer) => _ = answer.send(self.report(user, &call)),
             Event::Closed => {
                 self.tickets.remove(&id);
-                self.leases.remove(&id);
+                if let Some(lease) = self.leases.remove(&id) {
+                    self.busy_gpus.retain(|gpu| !lease.gpus.contains(gpu));
+                }
                 self.records.retain(|_, record| {
                     let before = record.members.contains_key(&id).then(|| record.holds());
                     record.members.remove(&id);
@@ -215,11 +220,20 @@ impl Scheduler {
     }
 
     fn ledger(&self) -> Ledger {
-        let managed = self.records.iter().filter(|(_, record)| record.is_managed());
-        let workloads = BTreeMap::from_iter(managed.map(|(&id, record)| {
-            let leases =
-                self.leases.values().filter(|it| it.is_granted && it.is_on(&record.identity));
-            (id, record.workload(&Vec::from_iter(leases), self.config.turn))
+        let workloads = BTreeMap::from_iter(self.records.iter().filter_map(|(&id, record)| {
+            let leases = self.leases.values().filter(|it| it.is_on(&record.identity));
+            let (granted, waiting): (Vec<_>, Vec<_>) = leases.partition(|it| it.is_granted);
+            let mut workload = record.workload(&granted, self.config.turn);
+            match waiting.iter().find(|it| it.resumes_itself()) {
+                _ if record.is_managed() => {}
+                Some(lease) => {
+                    let holds = workload.holds.into_iter();
+                    workload.holds = holds.map(|(gpu, it)| (lease.place_of(gpu), it)).collect();
+                    workload.activity = Activity::Stuck;
+                }
+                None => return None,
+            }
+            Some((id, workload))
         }));
         let waiter = |(&connection, ticket): (_, &Ticket)| {
             let workload =
@@ -257,11 +271,31 @@ impl Scheduler {
                 self.workload_of(id, ticket).and_then(|it| self.records.get_mut(&it))
             {
                 record.served_at = Instant::now();
+                record.turn_began.get_or_insert_with(Instant::now);
                 record.figures.waits.observe(self.tickets[&id].since.elapsed().as_secs_f64());
+            }
+            if self.resumes_itself(id) {
+                self.keep_room_for(id);
             }
             self.leases.entry(id).and_modify(|lease| lease.is_granted = true);
         }
         let _ = self.tickets.remove(&id).map(|ticket| ticket.channel.send(notice, None));
+    }
+
+    /// Whether the ticket is for a lease whose holder resumes the workload.
+    fn resumes_itself(&self, id: ConnectionId) -> bool {
+        self.leases.get(&id).is_some_and(Lease::resumes_itself)
+    }
+
+    /// Has such a resume count as a job on its GPUs, until the lease ends or its `drain` is over.
+    fn keep_room_for(&mut self, id: ConnectionId) {
+        let ledger = self.ledger();
+        let waiter = ledger.waiters.iter().find(|it| it.connection == id);
+        let (Some(waiter), Some(lease)) = (waiter, self.leases.get_mut(&id)) else { return };
+        let gpus = ledger.needs(waiter).into_keys().map(String::from);
+        lease.gpus = gpus.filter(|gpu| self.busy_gpus.insert(gpu.clone())).collect();
+        lease.asked_at = Some(Instant::now());
+        self.records.entry(waiter.workload).and_modify(|it| it.turn_began = Some(Instant::now()));
     }
 
     fn finish(&mut self, job: &Job, Outcome { moved, failed, time }: Outcome) {
@@ -291,10 +325,8 @@ impl Scheduler {
             None => {
                 if let Some(record) = workload.and_then(|it| self.records.get_mut(&it)) {
                     record.figures.switches.observe(time.as_secs_f64());
-                    if job.arrival.is_some()
-                        || record.turn_began.elapsed() >= record.turn(self.config.turn)
-                    {
-                        (record.turn_began, record.switch_time) = (Instant::now(), time);
+                    if job.arrival.is_some() || record.turn_age() >= record.turn(self.config.turn) {
+                        (record.turn_began, record.switch_time) = (Some(Instant::now()), time);
                     }
                 }
                 self.answer(id, &Notice::Granted(()));
@@ -304,11 +336,12 @@ impl Scheduler {
             }
             Some((of, _)) => {
                 self.tickets.entry(id).and_modify(|ticket| {
-                    ticket.failures += u32::from(Some(of) == workload && ticket.call == Call::Wake);
-                    ticket.not_before = Instant::now() + RETRY;
-                    if Some(of) != workload {
-                        ticket.stuck_since.get_or_insert_with(Instant::now);
-                    }
+                    let is_own = Some(of) == workload && ticket.call == Call::Wake;
+                    // Each try takes the GPU from those that run.
+                    let doublings = if is_own { ticket.failures.min(RETRY_DOUBLINGS) } else { 0 };
+                    ticket.not_before = Instant::now() + RETRY * 2u32.pow(doublings);
+                    ticket.failures += u32::from(is_own);
+                    ticket.stuck_since.get_or_insert_with(Instant::now);
                 });
             }
         }

@@ -22,6 +22,8 @@ const POLL: Duration = Duration::from_millis(100);
 const STUCK_LIMIT: Duration = Duration::from_secs(60);
 /// An allocator tries again at once, in other ways. Within this, it does not wait anew.
 const RETRIES: Duration = Duration::from_secs(1);
+/// After this many resumes that have found too little room, a waiter's case counts as one that does not fit.
+const FAILING: u32 = 3;
 /// How long a measurement waits for the allocations that are under way.
 const MEASUREMENT: Duration = Duration::from_secs(1);
 /// Images go to the disk while less than one part in this many of the host's memory is available.
@@ -55,6 +57,7 @@ impl Scheduler {
         for (id, record) in self.records.iter_mut().filter(|(_, record)| !record.is_moving) {
             record.is_yielding = pass.yielding.contains(id);
         }
+        self.withdraw_needless_yields(&ledger);
         // Requests that outlast the limit are suspended with their server, and go on in its next turn.
         let overdue = self
             .leases
@@ -66,6 +69,31 @@ impl Scheduler {
             self.spill(&ledger, BTreeSet::new());
         }
         (!self.tickets.is_empty()).then_some(pass.pause)
+    }
+
+    /// Lets a leased workload take requests again, if those that it was to leave for have gone away.
+    fn withdraw_needless_yields(&mut self, ledger: &Ledger) {
+        let wanted =
+            BTreeSet::from_iter(ledger.waiters.iter().flat_map(|it| ledger.needs(it).into_keys()));
+        for (id, workload) in &ledger.workloads {
+            let record = &self.records[id];
+            if record.is_moving
+                || !record.is_running()
+                || workload.holds.keys().any(|gpu| wanted.contains(&**gpu))
+            {
+                continue;
+            }
+            for lease in self
+                .leases
+                .values_mut()
+                .filter(|it| it.is_on(&record.identity) && !it.resumes_itself())
+            {
+                if lease.asked_at.take().is_some() {
+                    lease.idle_since = None;
+                    let _ = lease.channel.send(&Notice::Granted(()), None);
+                }
+            }
+        }
     }
 
     /// Whether every process that lives has had the time to register.
@@ -94,7 +122,8 @@ impl Scheduler {
                     );
                 }
             }
-            (Some(workload), ..) if self.records[&workload].is_managed() => {}
+            (Some(workload), ..)
+                if self.records[&workload].is_managed() || self.resumes_itself(id) => {}
             (Some(_), Some(_), Call::Wake) => {
                 self.answer(id, &Notice::Refused("it was suspended by hand".into()))
             }
@@ -151,11 +180,16 @@ impl Scheduler {
         let is_overdue =
             is_retry || ticket.stuck_since.is_some_and(|since| since.elapsed() >= STUCK_LIMIT);
         let (is_due, is_lease) = (Instant::now() >= ticket.not_before, ticket.pid.is_none());
+        let is_failing = waiter.allocation.is_none() && waiter.failures >= FAILING;
         let (why, gives_up) = match decision {
             Decision::Never => {
                 ("memory that no sharing workload holds", is_overdue || (is_hopeless && !is_lease))
             }
             Decision::Stuck => ("a workload that cannot be moved", is_overdue),
+            // The contexts were smaller than they might have been. It holds nobody up between its tries.
+            Decision::Go(_) if is_failing && (!is_due || (is_overdue && is_lease)) => {
+                ("memory that no sharing workload holds", is_overdue)
+            }
             decision => {
                 let is_first = gpus.is_disjoint(&pass.claimed);
                 pass.claimed.extend(gpus.iter().cloned());
@@ -253,7 +287,8 @@ impl Scheduler {
         };
         let (departures, record) =
             (Vec::from_iter(evictions.iter().map(departure)), &self.records[&waiter.workload]);
-        let arrival = (!record.is_running()).then(|| Move::arrival(waiter.workload, record));
+        let arrival = (!record.is_running() && !self.resumes_itself(waiter.connection))
+            .then(|| Move::arrival(waiter.workload, record));
         if departures.is_empty() && arrival.is_none() {
             self.answer(waiter.connection, &Notice::Granted(()));
         } else {

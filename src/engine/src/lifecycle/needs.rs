@@ -2,6 +2,7 @@
 
 use crate::{
     Absence, Config, DRIVER_IMAGE, Inventory, Memory,
+    block::Block,
     lifecycle::machine::Machine,
     saved::footprint::{CONTEXT, Footprint, Share, left_to_driver},
 };
@@ -77,13 +78,16 @@ pub(crate) fn absences(machine: &Machine) -> BTreeMap<Device, Absence> {
     let mut absences = BTreeMap::<_, Absence>::new();
     for (&device, saved) in &machine.saved.devices {
         let (memory_bytes, lacks_data) = (saved.missing_bytes(), saved.lacks_data());
-        absences.insert(device, Absence { memory_bytes, lacks_data, context_bytes: 0 });
+        let sparse_bytes = saved.sparse_bytes(Block::is_released);
+        absences
+            .insert(device, Absence { memory_bytes, lacks_data, sparse_bytes, context_bytes: 0 });
     }
-    for (&device, share) in
-        machine.footprint.0.iter().filter(|_| machine.stage == Stage::Checkpointed)
-    {
-        let (bytes, _) = share.room_needed(0, DRIVER_IMAGE.lent_bytes());
-        absences.entry(device).or_default().context_bytes = bytes;
+    for (&device, share) in &machine.footprint.0 {
+        absences.entry(device).or_default().context_bytes = match machine.stage {
+            Stage::Checkpointed => share.room_needed(0, DRIVER_IMAGE.lent_bytes()).0,
+            Stage::Shrunk => share.stacks,
+            _ => 0,
+        };
     }
     absences
 }
@@ -112,6 +116,11 @@ pub(crate) fn on_gpus(
         let memory = missing.get(device).copied().unwrap_or(0);
         let (bytes, restore_bytes) = match stage {
             Stage::Checkpointed => share.room_needed(memory, DRIVER_IMAGE.lent_bytes()),
+            // The stacks were measured before they were released.
+            Stage::Shrunk => {
+                let stacks = machine.footprint.0.get(device).map_or(0, |before| before.stacks);
+                (memory + stacks, stacks)
+            }
             _ => (memory, 0),
         };
         let free = share.used_and_free.filter(|_| measured.is_some()).map(|(_, free)| free);

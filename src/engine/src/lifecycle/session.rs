@@ -440,6 +440,9 @@ impl Session {
         let is_orphaned = stage > Stage::Copied
             && saved.borrowed.check_owners_live(self.lifecycle.memory).is_err();
         let absences = needs::absences(&self.machine);
+        let sparse_bytes =
+            saved.devices.iter().map(|(&device, it)| (device, it.sparse_bytes(|_| true)));
+        let sparse_bytes = Vec::from_iter(sparse_bytes);
         let phases = std::mem::take(&mut self.phases);
         let report = Report { traffic: saved.traffic(), phases };
         self.lifecycle.progress.update(|now| {
@@ -452,6 +455,7 @@ impl Session {
             now.gpus = if stage > Stage::Released { footprint.uuids() } else { Vec::new() };
             now.harmed = (harmed && now.checkpointed) || is_orphaned;
             now.absences = absences;
+            now.sparse_bytes.extend(sparse_bytes);
             now.image_bytes = saved.image_bytes();
             now.keeper = saved.keeper.answer.clone();
             match (self.origin > Stage::Locked, stage > Stage::Locked) {

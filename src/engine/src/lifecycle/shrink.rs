@@ -1,4 +1,4 @@
-//! Makes the contexts smaller for the driver's checkpoint.
+//! Makes the contexts smaller for the driver's checkpoint, or to make room beside them.
 //!
 //! Half of an empty context is the stacks of all the threads that the GPU could run. No kernel is
 //! running, so they hold nothing, and the driver itself resizes them whenever a launch needs more.

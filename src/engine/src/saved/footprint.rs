@@ -15,7 +15,7 @@ pub(crate) struct Share {
     /// The allocations that the driver moves.
     left: u64,
     /// What shrinking the contexts frees.
-    stacks: u64,
+    pub stacks: u64,
     /// What all processes use, and what is free. `None` without a context to ask.
     pub used_and_free: Option<(u64, u64)>,
 }

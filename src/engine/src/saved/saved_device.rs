@@ -132,6 +132,12 @@ impl SavedDevice {
         self.blocks.iter().any(|block| !block.is_filled && !self.is_sparse(block))
     }
 
+    /// The size of the `wanted` blocks that come back almost without the link.
+    pub fn sparse_bytes(&self, wanted: impl Fn(&Block) -> bool) -> u64 {
+        let sparse = self.blocks.iter().filter(|block| wanted(block) && self.is_sparse(block));
+        sparse.map(|block| block.window().len as u64).sum()
+    }
+
     /// Releases the blocks that are still on the GPU, but for a `share` of all, in millionths.
     pub fn release(&mut self, driver: &Driver, share: u64) -> Result<(), CallError> {
         let size = |block: &Block| block.window().len as u64;

@@ -1,6 +1,10 @@
 //! What the process asks of the daemon, if it shares its GPUs.
 
-use crate::{agent::waiting::WaitsForRoom, gate, settings};
+use crate::{
+    agent::waiting::WaitsForRoom,
+    callbacks::{self, WaitingAllocation},
+    gate, settings,
+};
 use gpuckpt_control::{
     Link,
     daemon::{Channel, has_been_started},
@@ -78,10 +82,14 @@ impl RoomMaker for ByTheDaemon {
     fn make_room(&self, gpu: Uuid, bytes: u64, failures: u32) -> Result<bool, Code> {
         let (call, _waiting) =
             (Call::Room { gpu: gpu.to_string(), bytes, failures }, WaitsForRoom::new());
-        // Before its first try an allocation may well fit, so it does not wait for a daemon to come.
-        if failures == 0 && Channel::dial(&settings::get().runtime_dir).is_err() {
+        // Before its first try an allocation may well fit, so it does not wait for a daemon to come, nor
+        // for one that is waiting for a callback.
+        if failures == 0
+            && (callbacks::is_one_running() || Channel::dial(&settings::get().runtime_dir).is_err())
+        {
             return Ok(true);
         }
+        let _allocation = WaitingAllocation::new();
         let notice = insist(&call)?;
         if let Some(Notice::Refused(why)) = &notice {
             tracing::info!("the daemon makes no room: {why}");

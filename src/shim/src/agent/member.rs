@@ -69,6 +69,7 @@ impl Member {
                 discard,
                 trace,
                 spill,
+                shrink,
                 ref to,
                 ref keep,
                 ..
@@ -78,7 +79,11 @@ impl Member {
                 let keep = keep.clone();
                 options =
                     Options { ignore_rdma, discard, trace, folder, unlinks_files, keep, ..options };
-                (Command::Suspend { keep_context }, timeout_ms)
+                let command = match keep_context && shrink {
+                    true => Command::Shrink,
+                    false => Command::Suspend { keep_context },
+                };
+                (command, timeout_ms)
             }
             Request::Resume(Resume { timeout_ms, trace, ref from, .. }) => {
                 options = Options { trace, folder: from.clone(), ..options };
@@ -260,7 +265,7 @@ impl Member {
         gpuckpt_host::locks::close_kept_files();
         self.descriptors = None;
         if let Some(due) = due {
-            due.run(settings::get().engine.timeout);
+            due.run(settings::get().engine.timeout, settings::get().sharing().is_some());
         }
         if self.hands_over && now.driver_locked && error.is_none() {
             hand_over::watch(self.runtime, self.commander, now.cycles);

@@ -56,11 +56,20 @@ fn holdings(memory: &Memory, totals: &Totals, now: &LifecycleStatus) -> Vec<Hold
     let holding = |(device, gpu, contexts): (Device, Uuid, u64)| {
         let here = |bytes: &BTreeMap<Device, u64>| bytes.get(&device).copied().unwrap_or(0);
         let absence = now.absences.get(&device).copied().unwrap_or_default();
+        let resident_bytes = here(&totals.tracked).saturating_sub(absence.memory_bytes);
+        // Half of the estimate of a context is its stacks.
+        let stack_bytes =
+            if now.checkpointed || absence.context_bytes > 0 { 0 } else { contexts / 2 };
+        let rest = if now.checkpointed { 0 } else { contexts / 2 + here(&totals.left_on) };
         Holding {
             gpu: gpu.to_string(),
             tracked_bytes: here(&totals.tracked),
-            resident_bytes: here(&totals.tracked).saturating_sub(absence.memory_bytes),
-            context_bytes: if now.checkpointed { 0 } else { contexts + here(&totals.left_on) },
+            resident_bytes,
+            sparse_bytes: here(&now.sparse_bytes)
+                .saturating_sub(absence.sparse_bytes)
+                .min(resident_bytes),
+            context_bytes: rest + stack_bytes,
+            stack_bytes,
             missing_bytes: absence.memory_bytes + absence.context_bytes,
             lacks_data: absence.lacks_data,
         }
