@@ -225,13 +225,22 @@ def runtimes(public, monkeypatch):
 
 
 @pytest.fixture
-def broker(runtimes):
-    """A daemon that keeps snapshots for those containers."""
+def start_broker(runtimes):
+    """Starts a daemon that keeps snapshots for those containers. It ends with the test."""
     if not criu_works():
         pytest.skip("this needs CRIU 4")
-    flags = [f"--{name}={runtimes.folder / name}" for name in ("repo", "cache")]
-    with Daemon("--no-keeper", "--turn=500ms", *flags) as daemon:
-        yield daemon
+    with contextlib.ExitStack() as daemons:
+
+        def start_broker(repo=runtimes.folder / "repo", keeper=False):
+            flags = [f"--repo={repo}", f"--cache={runtimes.folder / 'cache'}", "--turn=500ms"]
+            return daemons.enter_context(Daemon(*flags, *["--no-keeper"] * (not keeper)))
+
+        yield start_broker
+
+
+@pytest.fixture
+def broker(start_broker):
+    return start_broker()
 
 
 @pytest.fixture

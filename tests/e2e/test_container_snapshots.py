@@ -281,3 +281,39 @@ def test_a_job_that_is_suspended_by_hand_is_saved_and_stays_so(runtimes, broker,
     gpuckpt("resume", "--tree", container.pid)
     output_of(container)
     assert losses.read_text() == undisturbed_losses(tmp_path, host_mib=40)
+
+
+def test_a_job_goes_on_under_another_name_and_beside_a_new_service(runtimes, broker):
+    hold(losses := runtimes.data / "losses", 5)
+    first = runtimes.runc(*TRAIN, GPUCKPT_NAME="pod-a")
+    await_steps(losses, 5)
+    os.kill(first.pid, signal.SIGTERM)
+    assert first.process.wait(60) == 143, first.said()
+    hold(losses, 99)
+    links = {"GPUCKPT_ROUTER_SERVICE_HOST": "10.0.0.1", "GPUCKPT_ROUTER_PORT": "tcp://10.0.0.1:80"}
+    said = output_of(runtimes.runc(*TRAIN, GPUCKPT_NAME="pod-b", **links))
+    assert "restored snapshot" in said and "ROUTER" not in said
+
+
+def test_a_job_does_not_start_if_the_daemon_could_never_store_it(runtimes, gateway, start_broker):
+    gateway.meddle = lambda request, ask: (404, {}, b"<Error><Code>NoSuchBucket</Code></Error>")
+    start_broker("s3://misspelt/a")
+    container = runtimes.runc(*TRAIN)
+    assert container.process.wait(60) == 1 and "s3://misspelt/a" in container.said()
+    assert not (runtimes.data / "losses").exists()
+    assert "s3://misspelt/a" in runtimes.runc("sleep", "60").exec("gpuckpt", "doctor").stdout
+
+
+def test_a_server_that_the_keeper_has_served_is_saved_and_restored(runtimes, start_broker):
+    def is_served_by_the_keeper():
+        gpuckpt("suspend", "--tree", container.pid)
+        return gpuckpt("resume", "--tree", container.pid)[0]["keeper"]["in_use"]
+
+    start_broker(keeper=True)
+    for outcome in ("starting the command", "restored snapshot"):
+        container = runtimes.runc(*RUN, "--snapshot-every=1h", "--", *server(32), devices=["share"])
+        container.await_line(outcome)
+        assert container.ask() == "right"
+        eventually(is_served_by_the_keeper)
+        os.kill(container.pid, signal.SIGTERM)
+        assert container.process.wait(60) == 143, container.said()

@@ -204,6 +204,30 @@ def test_the_cache_stays_under_its_limit_and_is_repaired(servers, save, restore,
         assert (copy.report["id"], copy.ask()) == (saved[2]["id"], answer)
 
 
+def test_a_removed_snapshot_gives_its_chunks_to_the_next_before_it_leaves_the_cache(
+    servers, save, restore, repo, cache
+):
+    server = servers.start()
+    save(server, repo, "--leave-running")
+    restore(repo)
+    second = save(server, repo, "--leave-running", "--keep", 1)
+    assert restore(repo).report["fetched_bytes"] <= second["new_bytes"] < second["bytes"] - 8 * MiB
+    assert [path.name.split("-")[3] for path in cache.glob("checkouts/*")] == [second["id"]]
+
+
+def test_the_cache_makes_way_on_a_full_disk(servers, save, repo, tmp_path):
+    server = servers.start()
+    saved = [save(server, repo, "--leave-running") for _ in range(2)]
+    (small := tmp_path / "small").mkdir()
+    size = f"size={int(1.5 * saved[1]['bytes'])},mode=711"
+    subprocess.run(["mount", "-t", "tmpfs", "-o", size, "tmpfs", small], check=True)
+    servers.callback(subprocess.run, ["umount", "--lazy", small])
+    for one in saved:
+        flags = ["--id", one["id"], "--cache", small, "--cache-limit", "1T"]
+        gpuckpt("repo", "fetch", repo, NAME, *flags)
+    assert [path.name.split("-")[3] for path in small.glob("checkouts/*")] == [saved[1]["id"]]
+
+
 @pytest.mark.parametrize(
     "damage",
     [flip_a_bit, lambda path: os.truncate(path, 5), os.unlink],

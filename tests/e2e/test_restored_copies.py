@@ -148,6 +148,37 @@ def test_a_port_that_is_in_use_is_refused_until_it_is_free(servers, folder):
     assert stand_in.ask(port) == "right"
 
 
+@pytest.mark.parametrize("name", ["api.sock", "{}/api.sock"])
+def test_a_unix_socket_that_is_in_use_is_refused_until_it_is_free(servers, folder, tmp_path, name):
+    listen = f"socket.create_server({name.format(tmp_path)!r}, family=socket.AF_UNIX)"
+    server = servers.start(launcher=["env", "-C", tmp_path, *after(listen)])
+    gpuckpt("snapshot", server.pid, "--to", folder, "--leave-running")
+    assert 'api.sock", and that socket is in use' in complaint("restore", folder)
+    tree = server.kill()
+    server.process.wait()
+    await_end(tree)
+    assert len(servers.restore(folder).ask()) == 24
+
+
+def test_a_unix_socket_between_a_servers_own_parts_bars_no_copy(servers, folder, tmp_path):
+    path = str(tmp_path / "inner.sock")
+    ends = (
+        f"a := socket.create_server({path!r}, family=socket.AF_UNIX)",
+        f"(b := socket.socket(socket.AF_UNIX)).connect({path!r}) or b",
+    )
+    server = servers.start(launcher=after(f"({ends[0]}), {ends[1]}, a.accept()[0]"))
+    gpuckpt("snapshot", server.pid, "--to", folder, "--leave-running")
+    assert servers.restore(folder).ask() == server.ask()
+
+
+@pytest.mark.parametrize("flags", [["--to"], ["--name=a", "--repo"]])
+def test_a_copy_is_not_saved_to_a_folder_that_would_end_with_it(servers, folder, flags):
+    gpuckpt("snapshot", (server := servers.start()).pid, "--to", folder, "--leave-running")
+    copy, place = servers.restore(folder), f"/dev/shm/gpuckpt-test-{os.getpid()}"
+    assert 'sees another "/dev/shm"' in complaint("snapshot", copy.pid, *flags, place)
+    assert copy.ask() == server.ask()
+
+
 @pytest.mark.skipif(not shutil.which("ip"), reason="this needs iproute2")
 def test_a_socket_on_the_machines_own_address_is_named(servers, folder):
     script = 'ip link set lo up && ip address add 192.0.2.7/32 dev lo && exec "$@"'

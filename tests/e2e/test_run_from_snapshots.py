@@ -2,20 +2,23 @@
 
 import contextlib
 import ctypes
+import functools
+import itertools
 import json
 import os
 import pty
 import signal
 import subprocess
+import threading
 import urllib.request
 from pathlib import Path
 
 import pytest
 
 from tests.servers import CRIU, await_end, await_steps, hold, undisturbed_losses
-from tests.support import eventually
+from tests.support import eventually, in_thread
 from tools.devkit import job, product, stand_in
-from tools.devkit.cuda import MiB
+from tools.devkit.cuda import GiB, MiB
 from tools.devkit.product import descendants, gpuckpt
 from tools.devkit.services import Router
 
@@ -168,6 +171,68 @@ def test_sigterm_in_the_middle_of_a_snapshot_loses_nothing(line, tmp_path):
     assert losses.read_text() == undisturbed_losses(tmp_path)
 
 
+def test_a_job_never_goes_back_past_a_snapshot_that_was_taken_by_hand(line, tmp_path):
+    losses, flags = tmp_path / "losses", ["--snapshot-every=1h", "--match-env=SEED"]
+    places = [f"--{it}={tmp_path / it}" for it in ("repo", "cache")]
+    hold(losses, 3)
+    run = line(job.command(losses, 20), *flags, SEED=1)
+    await_steps(losses, 3)
+    by_hand = ["snapshot", (tree := descendants(run.pid))[1], "--name=x", *places]
+    newest = gpuckpt(*by_hand, "--leave-running")["id"]
+    gpuckpt("snapshot", tree[1], "--name=other", *places)
+    run.process.wait()
+    await_end(tree)
+    said(again := line(job.command(losses, 20), *flags, SEED=1), f"snapshot {newest[:12]} ")
+    said(again, "the newest that fits")
+    assert terminate(again) == 128 + signal.SIGTERM
+    other = line(job.command(losses, 20), *flags[:1], "--match-env=SEED,RATE", SEED=1, RATE=2)
+    assert other.process.wait(60) == 1 and "another value of RATE" in other.log.read_text()
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_replacement_waits_for_the_last_snapshot(line, gateway, tmp_path, is_killed):
+    def hold_the_record(request, ask):
+        if request.command == "PUT" and "/snapshots/" in request.path:
+            is_storing.set()
+            may_store.wait()
+        return ask()
+
+    losses, is_storing, may_store = tmp_path / "losses", threading.Event(), threading.Event()
+    start = functools.partial(
+        line, job.command(losses, 20), "--snapshot-every=1h", repo=f"s3://models/last-{is_killed}"
+    )
+    hold(losses, 5)
+    first, gateway.meddle = start(), hold_the_record
+    await_steps(losses, 5)
+    first.process.terminate()
+    try:
+        assert is_storing.wait(60)
+        if is_killed:
+            tree = first.kill()
+            first.process.wait()
+            await_end(tree)
+            said(start(), "starting the command")
+            assert not any(tmp_path.glob("cache/staging/*")), "its memory is given back"
+            return
+        said(second := start(), "waiting for a snapshot")
+    finally:
+        may_store.set()
+    assert first.process.wait(60) == 128 + signal.SIGTERM
+    hold(losses, 99)
+    assert second.process.wait(60) == 0 and "restored snapshot" in second.log.read_text()
+    assert losses.read_text() == undisturbed_losses(tmp_path)
+
+
+def test_a_server_starts_plainly_beside_a_bucket_that_never_answers(line, gateway):
+    over = threading.Event()
+    gateway.meddle = lambda request, ask: over.wait() and (503, {}, b"")
+    try:
+        server = line(["sh", "-c", "exit 7"], repo="s3://models/silent")
+        assert server.process.wait(100) == 7 and "has not answered" in server.log.read_text()
+    finally:
+        over.set()
+
+
 def test_only_a_job_with_periodic_snapshots_refuses_to_start_afresh_after_trouble(line, tmp_path):
     (tmp_path / "repo").mkdir()
     (tmp_path / "repo/repository.json").write_text("?")
@@ -262,3 +327,23 @@ def test_the_router_starts_again_from_its_servers_snapshots(servers, fill_gpu, c
         for pid in tree:
             (cards / str(pid)).unlink(missing_ok=True)
     assert starts[0] == starts[1] and log.count("restored snapshot") == 2, log
+
+
+def test_a_restore_onto_another_gpu_has_a_busy_neighbour_make_room(
+    servers, daemon, sharer, cards, tmp_path
+):
+    def stay_busy(cu):
+        cu.buffers = cu.filled(*[16 * MiB] * 12)
+        in_thread(cu, lambda: [cu.wrong_words(cu.buffers[:1]) for _ in itertools.count()])
+
+    (cards / "0").write_text(f"0 0 {4 * GiB - 400 * MiB}\n")
+    server = servers.start(192, GPUCKPT_SHARE=1)
+    right, tree = servers.start(192).ask(), descendants(server.pid)
+    gpuckpt("snapshot", server.pid, "--to", tmp_path / "snapshot")
+    server.process.wait()
+    await_end(tree)
+    (neighbour := sharer("neighbour", CUDA_VISIBLE_DEVICES=2))(stay_busy)
+    copy = servers.restore(tmp_path / "snapshot", "--device-map=0=2")
+    assert copy.ask() == right
+    assert "neighbour" in [move["name"] for move in gpuckpt("top")["moves"]]
+    assert neighbour(lambda cu: cu.wrong_words(cu.buffers)) == 0

@@ -13,6 +13,7 @@ use crate::{
 use anyhow::{Result, bail, ensure};
 use gpuckpt_host::OpenFolder;
 use gpuckpt_protocol::units::Bytes;
+use parking_lot::Mutex;
 use std::{
     fs::{self, File},
     os::unix::fs::MetadataExt,
@@ -29,6 +30,14 @@ pub struct Cache {
     /// How the names of that repository's checkouts start.
     prefix: String,
     limit: u64,
+    /// The checkouts that go when this is dropped.
+    removed: Mutex<Vec<PathBuf>>,
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        self.removed.get_mut().iter().for_each(|path| _ = evict(path));
+    }
 }
 
 impl Cache {
@@ -42,7 +51,8 @@ impl Cache {
         }
         let disk = rustix::fs::statvfs(&checkouts)?;
         let limit = limit.unwrap_or(disk.f_blocks * disk.f_frsize / 2);
-        Ok(Self { checkouts, prefix: format!("{}-", short_hash(place.to_string())), limit })
+        let prefix = format!("{}-", short_hash(place.to_string()));
+        Ok(Self { checkouts, prefix, limit, removed: Mutex::default() })
     }
 
     /// Each checkout's folder and key. The `own` are those of this repository.
@@ -67,11 +77,12 @@ impl Cache {
         keys
     }
 
-    /// Drops the snapshots with this name that are not in the repository's `history` any more.
+    /// Drops the snapshots with this name that are not in the repository's `history` any more. They go last,
+    /// since a newer one may have most of their chunks.
     pub fn drop_removed(&self, name: &str, history: &[Key]) {
         let removed =
             self.entries(true).filter(|(_, key)| key.has_name(name) && !history.contains(key));
-        removed.for_each(|(path, _)| _ = evict(&path));
+        self.removed.lock().extend(removed.map(|(path, _)| path));
     }
 
     /// Makes a checkout's folder, and returns it with the lock that keeps it.
@@ -89,22 +100,28 @@ impl Cache {
         }
     }
 
-    /// Evicts the least recently used, until the checkout at `own` can grow to `bytes`.
+    /// Evicts the removed and then the least recently used, until the checkout at `own` can grow to `bytes`,
+    /// within the limit and on its disk.
     pub(crate) fn make_room(&self, own: &Path, bytes: u64) -> Result<()> {
         let (size, limit) = (Bytes(bytes), Bytes(self.limit));
         ensure!(
             bytes <= self.limit,
             "it has {size}, and the cache may take {limit}; raise --cache-limit"
         );
-        let used_at =
-            |path: &Path| fs::metadata(path.join(RECORD)).and_then(|it| it.modified()).ok();
+        let used_at = |path: &PathBuf| {
+            let time = fs::metadata(path.join(RECORD)).and_then(|it| it.modified()).ok();
+            time.filter(|_| !self.removed.lock().contains(path))
+        };
+        let missing = bytes.saturating_sub(size_of(own));
+        let is_full =
+            || rustix::fs::statvfs(own).is_ok_and(|it| it.f_bavail * it.f_frsize < missing);
         let others = self.entries(false).map(|(path, _)| path).filter(|path| path != own);
         let mut others = Vec::from_iter(others.map(|path| (used_at(&path), size_of(&path), path)));
         others.sort();
         let mut total = bytes + others.iter().map(|other| other.1).sum::<u64>();
         // Those in use stay, so the limit can be passed while several restores run.
         for (_, size, path) in others {
-            if total > self.limit && evict(&path) {
+            if (total > self.limit || is_full()) && evict(&path) {
                 total -= size;
             }
         }

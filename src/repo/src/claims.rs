@@ -26,7 +26,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-const CLAIMS: &str = "claims";
+pub(crate) const CLAIMS: &str = "claims";
 const RENEWAL: Duration = Duration::from_secs(60);
 /// A holder that has not renewed its claim for this long stops relying on it.
 const LAPSE: Duration = Duration::from_secs(300);
@@ -41,7 +41,7 @@ pub(crate) enum Purpose {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Text {
+pub(crate) struct Text {
     purpose: Purpose,
     /// The boot and the pid namespace in which `pid` means the holder.
     machine: String,
@@ -49,8 +49,15 @@ struct Text {
     chunks: BTreeSet<Hash>,
 }
 
+impl Text {
+    /// Whether its holder is seen to be dead.
+    pub fn has_lost_its_holder(&self) -> bool {
+        self.machine == this_machine() && !Target(self.pid).is_alive()
+    }
+}
+
 /// It is withdrawn when it is dropped.
-pub(crate) struct Claim {
+pub struct Claim {
     store: Arc<dyn Store>,
     key: String,
     renewed_at: Arc<Mutex<Duration>>,
@@ -79,8 +86,22 @@ fn uptime() -> Duration {
 }
 
 impl Claim {
-    pub fn new(store: &Arc<dyn Store>, purpose: Purpose, chunks: BTreeSet<Hash>) -> Result<Self> {
-        let key = format!("{CLAIMS}/{}.json", random_id()?);
+    pub(crate) fn new(
+        store: &Arc<dyn Store>,
+        purpose: Purpose,
+        chunks: BTreeSet<Hash>,
+    ) -> Result<Self> {
+        Self::labelled(store, ("", RENEWAL), purpose, chunks)
+    }
+
+    /// One whose name starts with the `label`, and that is written again after each `renewal`.
+    pub(crate) fn labelled(
+        store: &Arc<dyn Store>,
+        (label, renewal): (&str, Duration),
+        purpose: Purpose,
+        chunks: BTreeSet<Hash>,
+    ) -> Result<Self> {
+        let key = format!("{CLAIMS}/{label}{}.json", random_id()?);
         let text = Text { purpose, machine: this_machine(), pid: std::process::id(), chunks };
         let (bytes, renewed_at) = (serde_json::to_vec(&text)?, Arc::new(Mutex::new(uptime())));
         store.put(&key, &bytes)?;
@@ -92,7 +113,7 @@ impl Claim {
         };
         let (store, (held, dropped)) = (store.clone(), mpsc::channel());
         let renew = move || {
-            while dropped.recv_timeout(RENEWAL) == Err(RecvTimeoutError::Timeout) {
+            while dropped.recv_timeout(renewal) == Err(RecvTimeoutError::Timeout) {
                 let start = uptime();
                 if store.put(&key, &bytes).is_ok() && uptime() - *renewed_at.lock() < LAPSE {
                     *renewed_at.lock() = start;
@@ -104,7 +125,7 @@ impl Claim {
     }
 
     /// Fails if others may have taken the claim to have ended.
-    pub fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         ensure!(
             uptime().saturating_sub(*self.renewed_at.lock()) < LAPSE,
             "this command was stopped, or cut off from the repository, for {LAPSE:?}; run it again"
@@ -112,8 +133,8 @@ impl Claim {
         Ok(())
     }
 
-    pub fn others(&self) -> Result<Others> {
-        let (listed, machine) = (self.store.list(CLAIMS)?, this_machine());
+    pub(crate) fn others(&self) -> Result<Others> {
+        let listed = self.store.list(CLAIMS)?;
         let own = listed.iter().find(|it| it.key == self.key);
         let now = own.context("the store does not list what has just been written")?.modified;
         let mut others = Others { now: Some(now), ..Others::default() };
@@ -126,7 +147,7 @@ impl Claim {
             let text: Text = serde_json::from_slice(&bytes).with_context(|| {
                 format!("{} is damaged; remove it once no command uses the repository", object.key)
             })?;
-            if text.machine == machine && !Target(text.pid).is_alive() {
+            if text.has_lost_its_holder() {
                 others.expired.push(object.key.clone());
                 continue;
             }

@@ -13,6 +13,7 @@
 
 #![forbid(unsafe_code)]
 
+mod announcements;
 mod cache;
 mod checkout;
 mod chunker;
@@ -28,6 +29,7 @@ mod write;
 
 pub use cache::Cache;
 pub use checkout::Checkout;
+pub use claims::Claim;
 pub use gpuckpt_objects::Progress;
 pub use record::{About, Key, MAX_NAME, Record, short_hash};
 pub use repository::{Missing, Repository};

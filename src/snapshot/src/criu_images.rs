@@ -26,6 +26,24 @@ struct FileEntry {
     regular: Option<RegularEntry>,
     #[prost(message, optional, tag = "4")]
     socket: Option<SocketEntry>,
+    #[prost(message, optional, tag = "16")]
+    unix: Option<UnixEntry>,
+}
+
+#[derive(Message)]
+struct UnixEntry {
+    #[prost(uint32, tag = "2")]
+    inode: u32,
+    #[prost(uint32, tag = "4")]
+    state: u32,
+    #[prost(uint32, tag = "8")]
+    peer: u32,
+    #[prost(bytes = "vec", tag = "11")]
+    name: Vec<u8>,
+    #[prost(string, tag = "14")]
+    folder: String,
+    #[prost(bool, tag = "15")]
+    is_deleted: bool,
 }
 
 #[derive(Message)]
@@ -214,6 +232,29 @@ impl Images {
             .into_iter()
             .filter_map(|it| socket(it.socket?))
             .collect())
+    }
+
+    /// The paths on which the tree listens for others. A socket with a connection from within the tree, as
+    /// ZeroMQ's have, is taken to be for the tree alone.
+    pub fn socket_files(&self) -> io::Result<Vec<PathBuf>> {
+        if !self.numbers("mountpoints-").is_empty() {
+            return Ok(Vec::new());
+        }
+        let all = Vec::from_iter(
+            self.all::<FileEntry>("files.img")?.into_iter().filter_map(|it| it.unix),
+        );
+        let inodes = BTreeSet::from_iter(all.iter().map(|it| it.inode));
+        let inner = all.iter().filter(|it| it.state != LISTEN && inodes.contains(&it.peer));
+        let inner = BTreeSet::from_iter(inner.map(|it| &it.name));
+        let outer = all
+            .iter()
+            .filter(|it| it.state == LISTEN && !it.is_deleted && !inner.contains(&it.name));
+        // An abstract name starts with a zero, and CRIU cannot bind one that is taken.
+        let path = |it: &UnixEntry| {
+            let name = it.name.split(|&byte| byte == 0).next().filter(|name| !name.is_empty())?;
+            Some(Path::new(&it.folder).join(OsString::from_vec(name.into())))
+        };
+        Ok(outer.filter_map(path).collect())
     }
 
     /// Those of each process that is not a zombie.

@@ -1,9 +1,10 @@
 //! How a server was started, for telling whether a snapshot is of the same command.
 
 use gpuckpt_host::Target;
+use gpuckpt_protocol::units::is_service_link;
 use serde::{Deserialize, Serialize};
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     env,
     ffi::{OsStr, OsString},
     fmt, fs,
@@ -13,8 +14,8 @@ use std::{
 };
 
 /// These do not change what the server does, or `gpuckpt run` sets them.
-const NOT_SETTINGS: [&str; 7] =
-    ["LAUNCHER", "API_KEY", "CRIU", "LIB", "LOG", "SUSPEND_SIGNAL", "RESUME_SIGNAL"];
+const NOT_SETTINGS: [&str; 8] =
+    ["LAUNCHER", "API_KEY", "CRIU", "LIB", "LOG", "NAME", "SUSPEND_SIGNAL", "RESUME_SIGNAL"];
 /// A word of the command that ends so names a file that the server reads once, and closes.
 const SCRIPTS: [&str; 5] = ["py", "sh", "toml", "yaml", "yml"];
 const MAX_SCRIPT: u64 = 16 << 20;
@@ -51,7 +52,8 @@ impl Launch {
     /// That of `words`, started from here with these variables `added`. The `matched` ones count beside the usual.
     pub fn new(words: &[OsString], added: &[(String, String)], matched: &[String]) -> Self {
         let is_setting = |name: &str| {
-            name.strip_prefix("GPUCKPT_").is_some_and(|it| !NOT_SETTINGS.contains(&it))
+            name.strip_prefix("GPUCKPT_")
+                .is_some_and(|it| !NOT_SETTINGS.contains(&it) && !is_service_link(it))
         };
         let counts = |name: &str| {
             name == "CUDA_VISIBLE_DEVICES"
@@ -68,7 +70,11 @@ impl Launch {
                 .filter(|(name, _)| counts(name))
                 .map(|(name, value)| (name, hash([value.as_bytes()])))
                 .collect(),
-            scripts: hash(words.iter().filter_map(|word| read_script(word))),
+            scripts: hash(
+                BTreeSet::from_iter(words.iter().flat_map(|word| paths_in(word)))
+                    .into_iter()
+                    .filter_map(read_script),
+            ),
         }
     }
 
@@ -130,9 +136,19 @@ impl fmt::Display for Difference {
     }
 }
 
-/// The word may also be `--flag=FILE`.
-fn read_script(word: &OsStr) -> Option<Vec<u8>> {
-    let path = Path::new(word.to_str()?.rsplit('=').next()?);
+/// What may name a file in a word, which may also be `--flag=FILE`, or a line for a shell.
+fn paths_in(word: &OsStr) -> impl Iterator<Item = &Path> {
+    let word = word.as_bytes();
+    let parts = word.split(|byte| byte.is_ascii_whitespace() || b"'\";&|()<>".contains(byte));
+    let quoted = word.split(|byte| b"'\"".contains(byte));
+    let values = [word].into_iter().chain(parts).chain(quoted).flat_map(|part| {
+        let starts = (1..part.len()).filter(|&start| part[start - 1] == b'=');
+        [0].into_iter().chain(starts).map(move |start| &part[start..])
+    });
+    values.map(|value| Path::new(OsStr::from_bytes(value)))
+}
+
+fn read_script(path: &Path) -> Option<Vec<u8>> {
     let is_script = SCRIPTS.contains(&path.extension()?.to_str()?);
     let is_small = || fs::metadata(path).is_ok_and(|it| it.is_file() && it.len() <= MAX_SCRIPT);
     (is_script && is_small()).then(|| fs::read(path).ok())?
@@ -142,4 +158,30 @@ fn hash(texts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
     let mut hasher = blake3::Hasher::new();
     texts.into_iter().for_each(|text| _ = hasher.update(text.as_ref()).update(&[0]));
     hasher.finalize().to_hex()[..16].into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_changed_script_is_noticed_however_the_command_names_it() {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, word) in [
+            ("a.py", "{}"),
+            ("lr=0.1.py", "{}"),
+            ("lr=0.1.yaml", "--config={}"),
+            ("my job.py", "{}"),
+            ("a.py", "cd /; exec python3 {}; exit"),
+            ("my job.py", "python3 '{}' --steps 9"),
+        ] {
+            let script = folder.path().join(name);
+            let words = [word.replace("{}", script.to_str().unwrap()).into()];
+            let [old, new] = ["old", "new"].map(|text| {
+                fs::write(&script, text).unwrap();
+                Launch::new(&words, &[], &[])
+            });
+            assert_eq!(new.difference(&old), Some(Difference::Script), "{word} with {name}");
+        }
+    }
 }

@@ -1,11 +1,11 @@
-//! The addresses that a server's TCP sockets are bound to.
+//! The addresses that a server's sockets are bound to.
 
 use crate::criu_images::TcpSocket;
 use rustix::{
     io::Errno,
     net::{AddressFamily, SocketType, bind, socket, sockopt},
 };
-use std::{collections::BTreeSet, net::SocketAddr};
+use std::{collections::BTreeSet, net::SocketAddr, os::unix::net::UnixDatagram, path::PathBuf};
 
 const REMEDY: &str = "for a snapshot that starts anywhere, have the server listen on 0.0.0.0 or 127.0.0.1, and on \
     one machine start it with GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo MASTER_ADDR=127.0.0.1 VLLM_HOST_IP=127.0.0.1";
@@ -53,6 +53,18 @@ pub(crate) fn check_ports(sockets: &[TcpSocket]) -> Result<(), String> {
         )),
         None => Ok(()),
     }
+}
+
+/// The same for Unix sockets, whose files CRIU would replace.
+pub(crate) fn check_socket_files(paths: &[PathBuf]) -> Result<(), String> {
+    // A datagram socket is turned away for its type if somebody listens, and that one notices nothing.
+    let is_taken = |path: &&PathBuf| {
+        let probe = UnixDatagram::unbound().and_then(|probe| probe.connect(path));
+        probe.is_err_and(|error| Errno::from_io_error(&error) == Some(Errno::PROTOTYPE))
+    };
+    paths.iter().find(is_taken).map_or(Ok(()), |path| {
+        Err(format!("the server listens on {path:?}, and that socket is in use; end what has it, or restore where that path is free"))
+    })
 }
 
 /// With `SO_REUSEADDR`, connections that have ended are no obstacle, and any listener is.

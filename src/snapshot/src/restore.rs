@@ -83,6 +83,7 @@ pub struct Plan {
     manifest: Manifest,
     device_map: Vec<[String; 2]>,
     sockets: Vec<TcpSocket>,
+    socket_files: Vec<PathBuf>,
 }
 
 /// Fails if this machine cannot restore the snapshot, of which only the manifest need be there.
@@ -106,7 +107,9 @@ pub fn check(folder: &Folder, job: &Restore) -> Result<Plan, Failure> {
     let sockets = Images(folder.criu()).tcp_sockets().map_err(cannot("read", folder.criu()))?;
     ports::check_addresses(&sockets, manifest.saves_tcp)
         .map_err(|why| Failure::with_kind(why, ErrorKind::InvalidValue))?;
-    Ok(Plan { folder: folder.clone(), manifest, device_map, sockets })
+    let socket_files =
+        Images(folder.criu()).socket_files().map_err(cannot("read", folder.criu()))?;
+    Ok(Plan { folder: folder.clone(), manifest, device_map, sockets, socket_files })
 }
 
 /// Starts the server of a snapshot, whose GPU images may still be on their way. After a failure, no process
@@ -203,6 +206,7 @@ fn start_tree(plan: &Plan, job: &Restore) -> Result<Started, Failure> {
     // Two copies of one snapshot would want the same pids, ports, files and spare socket names.
     let (_lock, manifest) = (criu::take_lock()?, &plan.manifest);
     ports::check_ports(&plan.sockets)
+        .and_then(|()| ports::check_socket_files(&plan.socket_files))
         .map_err(|why| Failure::with_kind(why, ErrorKind::NotReady))?;
     let library = job.library.as_deref();
     let stand_ins = outer_files::put_back(

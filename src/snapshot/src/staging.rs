@@ -32,7 +32,19 @@ pub struct Staging {
 }
 
 impl Staging {
-    /// Makes one in `folder`, and clears away what killed commands have left there.
+    /// The name of their folder in the cache.
+    pub const FOLDER: &str = "staging";
+
+    /// Clears away what killed commands have left in `folder`, which may hold much memory.
+    pub fn sweep(folder: &Path) {
+        let opened = OpenFolder::open(folder).ok().filter(|it| it.changeable.is_none());
+        let Ok((namespace, _)) = Target(std::process::id()).own_name() else { return };
+        for name in opened.and_then(|it| it.names().ok()).into_iter().flatten() {
+            drop(Self::left_at(folder.join(name), namespace));
+        }
+    }
+
+    /// Makes one in `folder`, after a sweep.
     pub fn new(folder: &Path, root: Target, members: &[Status]) -> Result<Self, Failure> {
         let opened = OpenFolder::create(folder, 0o711).map_err(cannot("use", folder))?;
         if let Some((writer, path)) = &opened.changeable {
@@ -40,9 +52,7 @@ impl Staging {
             return Err(cannot("use", folder)(why));
         }
         let namespace = Target(std::process::id()).own_name().map_err(cannot("read", "/proc"))?.0;
-        for name in opened.names().map_err(cannot("list", folder))? {
-            drop(Self::left_at(folder.join(name), namespace));
-        }
+        Self::sweep(folder);
         let made = tempfile::Builder::new().prefix("new-").tempdir_in(folder).and_then(|new| {
             let lock = File::open(new.path())?;
             lock.lock()?;

@@ -15,7 +15,10 @@ pub fn exec(arguments: &RunArguments) -> String {
     }
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).envs(replica.env.iter().cloned());
-    command.env(Launch::VARIABLE, Launch::new(words, &replica.env, &[]).to_string());
+    // With `own_session`, the `gpuckpt run --repo` above has set it.
+    if !*own_session {
+        command.env(Launch::VARIABLE, Launch::new(words, &replica.env, &[]).to_string());
+    }
     if let Err(reason) = installation::library().and_then(|library| preload(&mut command, &library))
     {
         return reason;

@@ -18,7 +18,7 @@ use gpuckpt_protocol::{
     broker::{Answer, Ask},
     daemon::Notice,
 };
-use gpuckpt_repo::{Cache, Checkout, Key, Place, Repository};
+use gpuckpt_repo::{Cache, Checkout, Claim, Key, Place, Repository};
 use gpuckpt_snapshot::{
     Folder,
     container::{Caller, Draft, Loan, Workshop, scope_of},
@@ -77,8 +77,14 @@ fn serve(keeping: &Keeping, channel: &Channel) -> Result<(), Failure> {
         caller,
         workshop,
     };
-    let mut session =
-        Session { site: &site, name: None, open: None, is_fetched: false, draft: None };
+    let mut session = Session {
+        site: &site,
+        name: None,
+        open: None,
+        is_fetched: false,
+        draft: None,
+        announcement: None,
+    };
     channel.set_patience(Some(PATIENCE));
     let mut sent = channel.send(&Notice::Granted(()), None);
     while let Ok((ask, descriptor)) = sent.and_then(|()| channel.call()) {
@@ -110,6 +116,8 @@ struct Session<'a> {
     open: Option<(Checkout<'a>, Option<Loan<'a>>)>,
     is_fetched: bool,
     draft: Option<Draft<'a>>,
+    /// It stands from a snapshot's start until the connection ends.
+    announcement: Option<Claim>,
 }
 
 impl<'a> Session<'a> {
@@ -122,7 +130,9 @@ impl<'a> Session<'a> {
         let descriptor = descriptor.ok_or(Failure::refusal("that ask needs a descriptor"));
         let unstaged = || Failure::refusal("no snapshot is staged");
         let answer = match ask {
-            Ask::Scope => Answer::Scope(site.scope.clone()),
+            Ask::Scope => {
+                repo::open(site.place, true, false).map(|_| Answer::Scope(site.scope.clone()))?
+            }
             Ask::Name { name, repo } => self.take_name(&name, repo).map(done)?,
             Ask::History { is_strict } => self.history(is_strict)?,
             Ask::Open { id } => return self.open(&id).map(|lent| (done(()), Some(lent))),
@@ -141,6 +151,9 @@ impl<'a> Session<'a> {
                 done(())
             }
             Ask::Stage { bytes } => {
+                let announced = repo::open(site.place, true, false)?.announce(self.name()?);
+                self.announcement =
+                    Some(announced.map_err(cannot(format!("write to {}", site.place)))?);
                 let (draft, lent) = Draft::new(&site.caller, &site.workshop, bytes)?;
                 self.draft = Some(draft);
                 return Ok((done(()), Some(lent)));
@@ -178,6 +191,10 @@ impl<'a> Session<'a> {
 
     fn history(&self, is_strict: bool) -> Result<Answer, Failure> {
         let Site { place, cache, listing, .. } = self.site;
+        // A job must not start if it could never be saved.
+        if is_strict {
+            repo::open(place, true, false)?;
+        }
         let found = match look((place, self.name()?), false, is_strict, cache) {
             Err(Miss::Nothing(_)) => Default::default(),
             found => found.map_err(|miss| miss.failure().clone())?,

@@ -7,11 +7,13 @@ use super::{
 use crate::progress::show_bytes;
 use gpuckpt_protocol::{ErrorKind, Failure};
 use gpuckpt_repo::{Cache, Checkout, Key, Missing, Place, Repository};
-use gpuckpt_snapshot::{Difference, Folder, Manifest, Plan, Restore, Restored};
+use gpuckpt_snapshot::{Difference, Folder, Manifest, Plan, Restore, Restored, Staging};
 use std::{cmp::Reverse, sync::mpsc, thread, time::Duration};
 
 /// How long a repository may take to answer, if the cache could do without it.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// The same otherwise. That allows for one request that is sent again.
+const PATIENCE_WITHOUT_A_COPY: Duration = Duration::from_secs(30);
 /// How many snapshots that fit are tried.
 const MAX_TRIES: usize = 3;
 
@@ -49,6 +51,7 @@ pub enum Miss {
 pub fn restore_newest(wish: &Wish, job: &Restore) -> Result<Chosen, Miss> {
     let (place, name) = wish.named.get().expect("the caller has a repository");
     let cache = repo::open_cache(wish.caching, place).map_err(Miss::Trouble)?;
+    Staging::sweep(&wish.caching.cache.join(Staging::FOLDER));
     let (repository, history) =
         look((place, name), wish.named.trust_others, wish.is_strict, &cache)?;
     let keys = repo::select(history, place, name, wish.id).map_err(Miss::Nothing)?;
@@ -79,10 +82,14 @@ pub fn newest_that_fits(
                 return Ok(Chosen { id, label, restored, fetched_bytes });
             }
             Err((miss, is_damaged)) => {
-                if let Miss::Trouble(it) = &miss {
-                    let is_final = is_the_machines(it) || (wish.is_strict && !is_damaged);
-                    tries += if is_final { MAX_TRIES } else { 1 };
-                }
+                tries += match &miss {
+                    Miss::Trouble(it) if is_the_machines(it) => MAX_TRIES,
+                    Miss::Trouble(_) | Miss::Unsure(_) if wish.is_strict && !is_damaged => {
+                        MAX_TRIES
+                    }
+                    Miss::Trouble(_) => 1,
+                    _ => 0,
+                };
                 misses.push(miss.of(&label));
             }
         }
@@ -145,14 +152,25 @@ pub fn look(
     let ((sender, answer), asked) = (mpsc::channel(), (place.clone(), name.to_owned()));
     thread::spawn(move || {
         let opened = Repository::open(&asked.0, false, trust_others);
-        sender.send(
-            opened.and_then(|repository| Ok((repository.history(Some(&asked.1))?, repository))),
-        )
+        sender.send(opened.and_then(|repository| {
+            // The job that this one replaces may still be storing its last.
+            if is_strict {
+                let tell =
+                    || say(format!("waiting for a snapshot of {:?} that is being taken", asked.1));
+                repository.await_announced(&asked.1, tell)?;
+            }
+            Ok((repository.history(Some(&asked.1))?, repository))
+        }))
     });
     let cached =
         if matches!(place, Place::Url(_)) && !is_strict { cache.history(name) } else { Vec::new() };
-    let answer = answer.recv_timeout(if cached.is_empty() { Duration::MAX } else { PATIENCE });
-    match answer.unwrap_or_else(|_| Err(anyhow::anyhow!("it has not answered in {PATIENCE:?}"))) {
+    let patience = match cached.is_empty() {
+        _ if is_strict => Duration::MAX,
+        true => PATIENCE_WITHOUT_A_COPY,
+        false => PATIENCE,
+    };
+    let answer = answer.recv_timeout(patience);
+    match answer.unwrap_or_else(|_| Err(anyhow::anyhow!("it has not answered in {patience:?}"))) {
         Ok((history, repository)) => {
             cache.drop_removed(name, &history);
             Ok((Some(repository), history))
@@ -222,14 +240,19 @@ fn restore(checkout: &Checkout, wish: &Wish, job: &Restore) -> Result<Restored, 
 
 /// Fails unless the snapshot is of this command on this kind of machine. It reads only the manifest.
 pub fn must_be_the_commands(folder: &Folder, wish: &Wish, job: &Restore) -> Result<(), Miss> {
-    let difference = (wish.differs)(&folder.read().map_err(Miss::Trouble)?);
+    let manifest = folder.read().map_err(Miss::Trouble)?;
+    let difference = (wish.differs)(&manifest);
     // A job that had not been preempted would go on with its old script too.
     if let Some(difference) = difference.filter(|it| !(wish.is_strict && *it == Difference::Script))
     {
         let miss = if difference == Difference::Command { Miss::Unrelated } else { Miss::Unsure };
         return Err(miss(Failure::refusal(difference.to_string())));
     }
-    gpuckpt_snapshot::check_machine(folder, job).map_err(judged)
+    gpuckpt_snapshot::check_machine(folder, job).map_err(|failure| match judged(failure) {
+        // It may only have been given too few GPUs.
+        Miss::Nothing(it) if job.machine.is_of_one_kind_with(&manifest.machine) => Miss::Unsure(it),
+        miss => miss,
+    })
 }
 
 pub fn plan_for(folder: &Folder, wish: &Wish, job: &Restore) -> Result<Plan, Miss> {

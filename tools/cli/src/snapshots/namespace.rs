@@ -9,7 +9,11 @@ use std::{
     env,
     fs::File,
     io,
-    os::{fd::AsRawFd, unix::process::CommandExt},
+    os::{
+        fd::AsRawFd,
+        unix::{fs::MetadataExt, process::CommandExt},
+    },
+    path::Path,
     process::{Command, ExitStatus},
     thread,
 };
@@ -22,6 +26,20 @@ pub fn pid_inside(process: Target) -> Option<u32> {
     let first = above.find(|it| it.own_name().is_ok_and(|name| name == (namespace, 1)))?;
     let is_ours = first.command_line().ends_with(&format!("gpuckpt {PARENT_COMMAND}"));
     (namespace != own && is_ours).then_some(pid)
+}
+
+/// Fails if `folder` is another one for `process`, as in its own `/dev/shm`. That would end with the process.
+pub fn must_share(process: Target, folder: &Path) -> Result<(), Failure> {
+    let id = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+    let existing = folder.ancestors().find_map(|it| it.canonicalize().ok()).unwrap_or_default();
+    let inside = process.path("root").join(existing.strip_prefix("/").unwrap_or(&existing));
+    if id(&existing) == id(&inside) {
+        return Ok(());
+    }
+    let why = format!(
+        "it is a restored copy with mounts of its own, and sees another {existing:?}; choose a folder elsewhere"
+    );
+    Err(Failure::refusal(why).of(process.0))
 }
 
 /// Runs this very command again, in the namespaces of `process`, where that has the pid `inside`.

@@ -20,6 +20,11 @@ pub fn run(arguments: &SnapshotArguments) -> Result<Output, Failure> {
     let (start, pid) = (Instant::now(), arguments.inside.unwrap_or(arguments.pid));
     let root = Target(pid).process();
     if let Some(inside) = namespace::pid_inside(root) {
+        let folder = match arguments.named.get() {
+            Some((Place::Folder(path), _)) => Some(path),
+            _ => arguments.to.as_ref(),
+        };
+        folder.into_iter().try_for_each(|it| namespace::must_share(root, it))?;
         // The server ends last, since its namespace and the command in there end with it.
         let _ = interrupts().thread_block();
         let status = namespace::run_again(root, inside)?;
@@ -83,7 +88,8 @@ fn to_repository(
     start: Instant,
 ) -> Result<Output, Failure> {
     let repository = repo::open(place, true, arguments.named.trust_others)?;
-    let folder = arguments.cache.join("staging");
+    let announcement = repository.announce(name).map_err(cannot(format!("write to {place}")))?;
+    let folder = arguments.cache.join(Staging::FOLDER);
     spare_the_runtime_folder(&folder);
     let (staging, stored) = (Staging::new(&folder, job.root, &job.members)?, OnceCell::new());
     let store = |manifest: &Manifest| {
@@ -117,6 +123,7 @@ fn to_repository(
         let state = if is_suspended { "is still suspended" } else { "runs on" };
         format!("it {state}, and was held up for {stalled_seconds:.3} s")
     };
+    drop(announcement);
     let stored = stored.get().expect("one of the two ways has stored it");
     if arguments.leave_running {
         drop(staging)

@@ -62,7 +62,8 @@ pub fn run(arguments: &'static RunArguments) -> Result<u8, Failure> {
             if asks_the_daemon {
                 gpuckpt_snapshot::leave_a_gap();
             }
-            start_plainly(arguments).map_err(|error| cannot("start the command")(error.into()))?
+            start_plainly(arguments, &launch)
+                .map_err(|error| cannot("start the command")(error.into()))?
         }
     };
     let _reaper = Reaper::start(root).inspect_err(|error| {
@@ -133,7 +134,7 @@ fn prepare_snapshots(
     events: Sender<Event>,
 ) -> Result<bool, Failure> {
     let RunArguments { named, snapshot_when_ready, snapshot_every, .. } = arguments;
-    // The daemon has been asked for the job's history, and has answered.
+    // The broker has made these checks when it was asked for the job's history.
     if let (Some((place, _)), Some(_), false) = (named.get(), snapshot_every, asks_the_daemon) {
         check_criu()
             .map_err(|why| Failure::refusal(format!("the job could not be saved: {why}")))?;
@@ -156,11 +157,14 @@ fn prepare_snapshots(
     Ok(true)
 }
 
-fn start_plainly(arguments: &RunArguments) -> io::Result<(u32, Pid)> {
+fn start_plainly(arguments: &RunArguments, launch: &Launch) -> io::Result<(u32, Pid)> {
     let is_to_be_saved =
         arguments.snapshot_when_ready.is_some() || arguments.snapshot_every.is_some();
     let mut command = Command::new(this_program());
-    command.arg0("gpuckpt").args(["run", "--own-session"]);
+    command
+        .arg0("gpuckpt")
+        .args(["run", "--own-session"])
+        .env(Launch::VARIABLE, launch.to_string());
     command.args((arguments.no_io_uring || is_to_be_saved).then_some("--no-io-uring"));
     command.arg("--").args(&arguments.command).envs(arguments.replica.env.iter().cloned());
     command.spawn().map(|server| (server.id(), Pid::from_child(&server)))
