@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import signal
 import subprocess
 import sys
 import tempfile
@@ -40,6 +41,7 @@ SECTIONS: dict[str, Mapping[str, Callable[[Path, cycles.Json], None]]] = {
     "switching": switching.ROWS,
     "starts": {**engine_starts.ROWS, **containers.ROWS},
     "throughput": throughput.ROWS,
+    "jobs": snapshots.ROWS,
 }
 # The simulated driver is enough for these.
 ON_ANY_DRIVER = {"router", "host_memory", "slow_link"}
@@ -132,6 +134,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    # The figures so far are written also after `timeout`.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     # The programs must find no keeper but the benchmark's own.
     with tempfile.TemporaryDirectory() as os.environ["GPUCKPT_RUNTIME_DIR"]:
         main()

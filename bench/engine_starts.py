@@ -22,7 +22,7 @@ from tools.devkit.engine_checks import Probe
 from tools.devkit.engines import SGLANG, VLLM, Engine, Server, prompt
 from tools.devkit.services import Keeper
 
-SAMPLES, PIECE = 3, 4 * MiB
+SAMPLES, PIECE, STOCK_SHARE = 3, 4 * MiB, "0.3"
 COMPILE_CACHES = (
     "VLLM_CACHE_ROOT",
     "TRITON_CACHE_DIR",
@@ -125,9 +125,10 @@ def starts(engine: Engine, folder: Path, result: Json) -> None:
 
 
 def stock_start(engine: Engine, folder: Path, result: Json) -> None:
-    """The driver saves the whole KV cache, so the host needs as much memory and disk."""
+    """The driver saves the whole KV cache, so a small one keeps the snapshot at about 30 GiB."""
+    flags = ["--gpu-memory-utilization" if engine is VLLM else "--mem-fraction-static", STOCK_SHARE]
     # The command serves only to keep uvloop from io_uring.
-    with Server(engine, SHAPE, folder, GPUCKPT_DISABLE=1) as server:
+    with Server(engine, SHAPE, folder, flags, GPUCKPT_DISABLE=1) as server:
         result["stock"] = by_stock_tools(server, folder / "stock")
 
 

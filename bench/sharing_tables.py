@@ -10,12 +10,12 @@ LABELS = {"serve": "`gpuckpt serve`", "serve_small": "The same, with all weights
 
 def switches(results: Json) -> Iterator[list[str]]:
     figures = results.get("switching", {})
-    if own := figures.get("serve", {}).get("own"):
-        yield ["A stop, then a start", f"{figures['serve']['restart_seconds']:.0f}", "-"]
+    if own := figures.get("serve_peers", {}).get("own"):
+        yield ["A stop, then a start", f"{figures['serve_peers']['restart_seconds']:.0f}", "-"]
         seconds = own["suspend"]["seconds"] + own["resume"]["seconds"]
         yield ["A sleep, then a wake", f"{seconds:.2f}", "-"]
     for row, label in LABELS.items():
-        if "samples" in (it := figures.get(row, {})):
+        if "median_seconds" in (it := figures.get(row, {})):
             yield [label, f"{it['median_seconds']:.2f}", f"{it['p99_seconds']:.2f}"]
 
 

@@ -29,7 +29,7 @@ def starts(results: Json) -> Iterator[list[str]]:
 
 
 def remarks(results: Json) -> Iterator[str]:
-    if it := results.get("training_snapshots"):
+    if "losses_are_equal" in (it := results.get("jobs", {}).get("training_snapshots", {})):
         yield (
             f"A snapshot holds a training job of {it['bytes'] >> 30} GiB up for "
             f"{it['stall_seconds']:.1f} s, and for {it['last_release_stall_seconds']:.1f} s with "

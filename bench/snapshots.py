@@ -72,7 +72,7 @@ def workplace() -> Iterator[tuple[Path, list[str]]]:
         yield Path(folder), ["--name=job", f"--cache={folder}/cache"]
 
 
-def training_snapshots() -> Json:
+def training_snapshots(folder: Path, result: Json) -> None:
     """The longest pause between two steps of a job, over a snapshot by each release."""
 
     def train(name: str) -> list[object]:
@@ -90,34 +90,34 @@ def training_snapshots() -> Json:
     def losses(name: str) -> list[str]:
         return [line.split()[0] for line in (folder / name).read_text().splitlines()]
 
-    with workplace() as (folder, flags):
-        log, flags = folder / "log", [*flags, f"--repo={folder}/repo"]
-        old = functools.partial(
-            last_release.gpuckpt, "snapshot", "--leave-running", f"--to={folder}/old"
-        )
-        result: Json = {"bytes": TRAINING_BYTES}
-        result["last_release_stall_seconds"] = longest_pause(
-            "a", old, GPUCKPT_LIB=last_release.library()
-        )
-        shutil.rmtree(folder / "old")
-        new = functools.partial(product.gpuckpt, "snapshot", "--leave-running", *flags)
-        result["stall_seconds"] = longest_pause("b", new)
-        shutil.rmtree(folder / "repo")
-        with running(train("undisturbed"), log, GPUCKPT_DISABLE=1) as process:
-            process.wait()
-        line = [*flags, "--snapshot-every=1h", *train("preempted")]
-        with running(line, log) as process:
-            await_lines(process, folder / "preempted", TRAINING_STEPS // 2)
-            process.terminate()
-            result["sigterm_seconds"] = timed(process.wait)[0]
-        with running(line, log) as process:
-            process.wait()
-        right = losses("undisturbed")
-        if len(right) < TRAINING_STEPS or "restored snapshot" not in log.read_text():
-            raise RuntimeError(log.read_text())
-        if any(losses(name) != right for name in ("b", "preempted")):
-            raise RuntimeError("a snapshot has changed a loss")
-        return result
+    log, cache = folder / "log", os.environ.get("SNAPSHOT_CACHE", folder / "cache")
+    flags = ["--name=job", f"--repo={folder}/repo", f"--cache={cache}"]
+    old = functools.partial(
+        last_release.gpuckpt, "snapshot", "--leave-running", f"--to={folder}/old"
+    )
+    result["bytes"] = TRAINING_BYTES
+    result["last_release_stall_seconds"] = longest_pause(
+        "a", old, GPUCKPT_LIB=last_release.library()
+    )
+    shutil.rmtree(folder / "old")
+    new = functools.partial(product.gpuckpt, "snapshot", "--leave-running", *flags)
+    result["stall_seconds"] = longest_pause("b", new)
+    shutil.rmtree(folder / "repo")
+    with running(train("undisturbed"), log, GPUCKPT_DISABLE=1) as process:
+        process.wait()
+    line = [*flags, "--cache-limit=48G", "--snapshot-every=1h", *train("preempted")]
+    with running(line, log) as process:
+        await_lines(process, folder / "preempted", TRAINING_STEPS // 2)
+        process.terminate()
+        result["sigterm_seconds"] = timed(process.wait)[0]
+    with running(line, log) as process:
+        process.wait()
+    right = losses("undisturbed")
+    if len(right) < TRAINING_STEPS or "restored snapshot" not in log.read_text():
+        raise RuntimeError(log.read_text())
+    if any(losses(name) != right for name in ("b", "preempted")):
+        raise RuntimeError("a snapshot has changed a loss")
+    result["losses_are_equal"] = True
 
 
 def take_snapshot(folder: Path, device_mib: int, host_mib: int, *place: str) -> None:
@@ -183,8 +183,8 @@ def slow_link() -> Json:
     }
 
 
+ROWS = {"training_snapshots": training_snapshots}
 MEASUREMENTS = {
-    "training_snapshots": training_snapshots,
     "host_memory": host_memory,
     "slow_link": slow_link,
 }
