@@ -399,3 +399,22 @@ def test_a_callback_that_allocates_does_not_wait_for_its_own_move(
     assert intact(other, theirs) and intact(app, own)
     eventually(lambda: app(lambda cu: cu.taken))
     assert intact(other, theirs)
+
+
+def test_a_slow_callback_has_its_time_beside_an_allocation_that_waits(start_daemon, sharer):
+    def register(cu):
+        import gpuckpt
+
+        gpuckpt.add_callbacks(lambda _: time.sleep(3))
+
+    start_daemon(turn="1h")
+    app, busy = sharer("app"), sharer("busy")
+    app(register)
+    busy(load, 192)
+    busy(keep_busy)
+    app.send(try_to_allocate, 192 * MiB)
+    eventually(lambda: gpuckpt("top")["waiters"])
+    assert gpuckpt("suspend", app.pid, "--keep-context")["state"] == "suspended"
+    gpuckpt("resume", app.pid)
+    busy(lambda cu: cu.stop.set())
+    assert app.result() == 0

@@ -146,3 +146,10 @@ def test_a_resume_needs_room_for_the_stacks_too(cards, start, fill_gpu):
     gpuckpt("resume", app.pid)
     empty()
     assert intact(app, buffers)
+
+
+@pytest.mark.sim
+def test_a_context_that_had_no_stacks_reports_none_once_they_are_released(app):
+    app(half_zeros)
+    app(lambda cu: cu.cuCtxSetLimit(0, 0))
+    assert keep(app, 0, shrink=True)["status"]["gpus"] == [] and holding(app)["stack_bytes"] == 0

@@ -46,6 +46,8 @@ pub struct LifecycleStatus {
     pub phase: Option<Phase>,
     /// The bytes that the latest copy has moved.
     pub copied_bytes: u64,
+    /// Whether the contexts' stacks are released.
+    pub shrunk: bool,
     /// Whether the driver has checkpointed the contexts too.
     pub checkpointed: bool,
     /// Whether the driver has locked the process, and gone no further.

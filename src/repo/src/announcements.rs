@@ -18,6 +18,8 @@ use std::{
 const RENEWAL: Duration = Duration::from_secs(5);
 /// One that is not renewed for this long has ended.
 const SILENCE: Duration = Duration::from_secs(20);
+/// A job's last snapshot can follow a periodic one at once, so a wait goes on for this long after each.
+const BETWEEN_TWO: Duration = Duration::from_secs(3);
 const LIMIT: Duration = Duration::from_secs(3600);
 const POLL: Duration = Duration::from_millis(250);
 
@@ -35,8 +37,8 @@ impl Repository {
     pub fn await_announced(&self, name: &str, on_wait: impl FnOnce()) -> Result<()> {
         let (prefix, start) = (format!("{CLAIMS}/{}", label(name)), Instant::now());
         let (mut first_seen, mut on_wait) = (BTreeMap::new(), Some(on_wait));
+        let mut wait_until = start;
         loop {
-            let mut is_any_alive = false;
             for object in self.store.list(CLAIMS)?.iter().filter(|it| it.key.starts_with(&prefix)) {
                 let seen = first_seen.entry((object.key.clone(), object.modified));
                 let text = self.store.get(&object.key, MAX_RECORD)?;
@@ -44,12 +46,12 @@ impl Repository {
                 if seen.or_insert_with(Instant::now).elapsed() < SILENCE
                     && text.is_some_and(|it| !it.has_lost_its_holder())
                 {
-                    is_any_alive = true;
+                    wait_until = Instant::now() + BETWEEN_TWO;
                 } else {
                     let _ = self.store.delete(&object.key);
                 }
             }
-            if !is_any_alive {
+            if Instant::now() >= wait_until {
                 return Ok(());
             }
             ensure!(

@@ -200,3 +200,24 @@ fn a_version_1_repository_opens_whole() {
         );
     }
 }
+
+#[test]
+fn a_wait_for_a_name_outlasts_the_gap_between_two_of_its_snapshots() {
+    let (repository, (waits, is_waiting)) =
+        (over(&prepared(), |_| true), std::sync::mpsc::channel());
+    let periodic = repository.announce("name").unwrap();
+    repository.await_announced("other", || panic!("it has waited for another name")).unwrap();
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| {
+            repository.await_announced("name", || waits.send(()).unwrap()).unwrap();
+            repository.history(Some("name")).unwrap().len()
+        });
+        is_waiting.recv().unwrap();
+        drop(periodic);
+        thread::sleep(Duration::from_millis(600));
+        let last = repository.announce("name").unwrap();
+        add(&repository, "3", "e").unwrap();
+        drop(last);
+        assert_eq!(waiter.join().unwrap(), 2);
+    });
+}

@@ -253,7 +253,8 @@ impl Entry {
         let mut give_up_at = Instant::now() + BESIDE_AN_ALLOCATION;
         while *state == State::InBeforeSuspend && Instant::now() < deadline.min(give_up_at) {
             self.changed.wait_until(&mut state, deadline.min(Instant::now() + POLL));
-            if !WaitingAllocation::exists() {
+            // The daemon's suspends all wake, and it tries again. Any other waits out its timeout.
+            if !(suspension.wake && WaitingAllocation::exists()) {
                 give_up_at = Instant::now() + BESIDE_AN_ALLOCATION;
             }
         }

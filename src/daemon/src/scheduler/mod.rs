@@ -227,7 +227,7 @@ impl Scheduler {
             match waiting.iter().find(|it| it.resumes_itself()) {
                 _ if record.is_managed() => {}
                 Some(lease) => {
-                    let holds = workload.holds.into_iter();
+                    let holds = workload.holds.into_iter().filter(|(_, it)| it.missing > 0);
                     workload.holds = holds.map(|(gpu, it)| (lease.place_of(gpu), it)).collect();
                     workload.activity = Activity::Stuck;
                 }

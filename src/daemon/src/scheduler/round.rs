@@ -167,9 +167,10 @@ impl Scheduler {
         let is_hopeless = decision == Decision::Never
             && policy::decide(&self.at_best(ledger), waiter, behind) == decision;
         let Some(ticket) = self.tickets.get_mut(&id) else { return "" };
+        let is_failing = waiter.allocation.is_none() && waiter.failures >= FAILING;
         // A move that is tried again, and fails again, is no progress.
         match decision {
-            Decision::Wait(_) => ticket.stuck_since = None,
+            Decision::Wait(_) if !is_failing => ticket.stuck_since = None,
             Decision::Stuck | Decision::Never if is_certain => {
                 _ = ticket.stuck_since.get_or_insert_with(Instant::now)
             }
@@ -180,7 +181,6 @@ impl Scheduler {
         let is_overdue =
             is_retry || ticket.stuck_since.is_some_and(|since| since.elapsed() >= STUCK_LIMIT);
         let (is_due, is_lease) = (Instant::now() >= ticket.not_before, ticket.pid.is_none());
-        let is_failing = waiter.allocation.is_none() && waiter.failures >= FAILING;
         let (why, gives_up) = match decision {
             Decision::Never => {
                 ("memory that no sharing workload holds", is_overdue || (is_hopeless && !is_lease))

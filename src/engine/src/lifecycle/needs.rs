@@ -18,12 +18,12 @@ use std::{
 /// More than the kernels, their key, their findings and the streams take.
 const SURVEY: u64 = 64 << 20;
 
-/// The host memory that the rest of a suspend takes. `surveyed` is the image's size, if that is known.
+/// The host memory that the rest of the way to `end` takes. `surveyed` is the image's size, if that is known.
 pub(crate) fn on_host(
     memory: &Memory,
     config: &Config,
     machine: &Machine,
-    checkpoint: bool,
+    end: Stage,
     surveyed: Option<u64>,
 ) -> Result<Needs, CallError> {
     let (inventory, mut needs) = (memory.inventory(), Needs::default());
@@ -43,16 +43,18 @@ pub(crate) fn on_host(
             needs.unsurveyed_bytes = with(image) - with(0);
         }
     }
-    if checkpoint {
+    if end >= Stage::Shrunk {
+        // Each of these is copied to the heap before the driver's goes.
+        needs.host_bytes += inventory.on_host.iter().map(|it| it.size as u64).max().unwrap_or(0);
+    }
+    if end >= Stage::DriverLocked {
         // At `DriverLocked` a question to the driver would wait.
         let contexts = match machine.stage {
             Stage::DriverLocked => machine.footprint.0.values().map(|share| share.contexts).sum(),
             _ => memory.contexts.live()?.len() as u64,
         };
-        // Each of these is copied to the heap before the driver's goes.
-        let largest = inventory.on_host.iter().map(|it| it.size as u64).max().unwrap_or(0);
         let left: u64 = left_to_driver(&inventory).map(|(_, bytes)| bytes).sum();
-        needs.host_bytes += largest + contexts * CONTEXT + left;
+        needs.host_bytes += contexts * CONTEXT + left;
     }
     Ok(needs)
 }

@@ -154,8 +154,7 @@ impl Session {
             if survey && stage == Stage::Locked && self.surveyed_bytes.is_none() {
                 self.surveyed_bytes = Some(self.machine.saved.measure(memory, config)?);
             }
-            let needs =
-                needs::on_host(memory, config, &self.machine, checkpoint, self.surveyed_bytes)?;
+            let needs = needs::on_host(memory, config, &self.machine, end, self.surveyed_bytes)?;
             Ok(Needs {
                 host_bytes: needs.host_bytes + moved_bytes,
                 host_rooms: memory_limits(),
@@ -449,10 +448,11 @@ impl Session {
             now.state = stage.state();
             now.settled = now.state;
             now.phase = None;
+            now.shrunk = stage >= Stage::Shrunk;
             now.checkpointed = stage == Stage::Checkpointed;
             now.driver_locked = stage == Stage::DriverLocked;
             now.image_files = saved.files();
-            now.gpus = if stage > Stage::Released { footprint.uuids() } else { Vec::new() };
+            now.gpus = if stage > Stage::Shrunk { footprint.uuids() } else { Vec::new() };
             now.harmed = (harmed && now.checkpointed) || is_orphaned;
             now.absences = absences;
             now.sparse_bytes.extend(sparse_bytes);

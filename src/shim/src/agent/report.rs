@@ -58,8 +58,7 @@ fn holdings(memory: &Memory, totals: &Totals, now: &LifecycleStatus) -> Vec<Hold
         let absence = now.absences.get(&device).copied().unwrap_or_default();
         let resident_bytes = here(&totals.tracked).saturating_sub(absence.memory_bytes);
         // Half of the estimate of a context is its stacks.
-        let stack_bytes =
-            if now.checkpointed || absence.context_bytes > 0 { 0 } else { contexts / 2 };
+        let stack_bytes = if now.shrunk { 0 } else { contexts / 2 };
         let rest = if now.checkpointed { 0 } else { contexts / 2 + here(&totals.left_on) };
         Holding {
             gpu: gpu.to_string(),

@@ -88,7 +88,7 @@ fn to_repository(
     start: Instant,
 ) -> Result<Output, Failure> {
     let repository = repo::open(place, true, arguments.named.trust_others)?;
-    let announcement = repository.announce(name).map_err(cannot(format!("write to {place}")))?;
+    let _announcement = repository.announce(name).map_err(cannot(format!("write to {place}")))?;
     let folder = arguments.cache.join(Staging::FOLDER);
     spare_the_runtime_folder(&folder);
     let (staging, stored) = (Staging::new(&folder, job.root, &job.members)?, OnceCell::new());
@@ -123,7 +123,6 @@ fn to_repository(
         let state = if is_suspended { "is still suspended" } else { "runs on" };
         format!("it {state}, and was held up for {stalled_seconds:.3} s")
     };
-    drop(announcement);
     let stored = stored.get().expect("one of the two ways has stored it");
     if arguments.leave_running {
         drop(staging)
