@@ -137,8 +137,6 @@ def test_prometheus_scrapes_the_waits_and_moves_of_a_model(start_daemon, sharer,
     buffers = app(Cuda.filled, 128 * MiB)
     sharer("b")(Cuda.filled, 128 * MiB)
     app(lambda cu: [cu.fill(it.address, it.size, it.seed) for it in buffers])
-    # The gate opens a moment before the daemon hears of the move's end.
-    eventually(lambda: any(move["to"] == "running" for move in gpuckpt("top")["moves"]))
     assert "\x1b" not in product.run("top").stdout
     text = urllib.request.urlopen(re.search(r"http://\S+", daemon.log())[0]).read().decode()
     samples = dict(line.rsplit(" ", 1) for line in text.split("\n")[:-1] if line[0] != "#")

@@ -18,6 +18,7 @@ use gpuckpt_protocol::{
     ErrorKind, Failure, Request,
     daemon::{Call, Card, Notice},
 };
+use reports::Query;
 use std::{
     collections::{BTreeMap, BTreeSet},
     convert::Infallible,
@@ -75,6 +76,7 @@ pub struct Scheduler {
     in_flux: InFlux,
     moves: Moves,
     keepers: Keepers,
+    queries: Vec<Query>,
 }
 
 impl Scheduler {
@@ -96,19 +98,21 @@ impl Scheduler {
             in_flux,
             moves,
             keepers,
+            queries: Vec::new(),
         }
     }
 
     pub fn run(mut self, inbox: &Receiver<Message>) -> Result<Infallible, String> {
         let mut pause = HOUSEKEEPING;
         loop {
-            for message in inbox.recv_timeout(pause).into_iter().chain(inbox.try_iter().take(1000))
-            {
+            let wait = if self.queries.is_empty() { pause } else { pause.min(RETRY) };
+            for message in inbox.recv_timeout(wait).into_iter().chain(inbox.try_iter().take(1000)) {
                 match message {
                     Message::Event(id, event) => self.take(id, event),
                     Message::Done(done) => self.finish(&done.0, done.1),
                 }
             }
+            self.answer_queries();
             let lifetime = if self.tickets.is_empty() { HOUSEKEEPING } else { FRESH };
             if self.refreshed_at.is_none_or(|at| at.elapsed() >= lifetime) {
                 self.config.check_is_alone()?;
@@ -155,7 +159,9 @@ impl Scheduler {
                     lease.idle_since = (!is_busy).then(Instant::now);
                 }
             }
-            Event::Queried(user, call, answer) => _ = answer.send(self.report(user, &call)),
+            Event::Queried(user, call, answer) => {
+                self.queries.push(Query { user, call, answer, since: Instant::now() })
+            }
             Event::Closed => {
                 self.tickets.remove(&id);
                 if let Some(lease) = self.leases.remove(&id) {

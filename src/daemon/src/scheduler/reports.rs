@@ -3,10 +3,34 @@
 use super::Scheduler;
 use crate::{history, policy};
 use gpuckpt_protocol::daemon::{Call, Notice, Overview, WaiterView};
+use std::{
+    sync::mpsc::Sender,
+    time::{Duration, Instant},
+};
+
+/// How long a query waits for the moves that are under way.
+const MOVES_END: Duration = Duration::from_secs(1);
+
+/// An `Overview` or a `Metrics` that has yet to be answered.
+pub(super) struct Query {
+    pub user: u32,
+    pub call: Call,
+    pub answer: Sender<Notice>,
+    pub since: Instant,
+}
 
 impl Scheduler {
+    /// A workload runs a moment before its move has ended. Whoever has seen it run must not be shown its old tier.
+    pub(super) fn answer_queries(&mut self) {
+        let is_calm = self.records.values().all(|record| !record.is_moving);
+        let is_due = |query: &mut Query| is_calm || query.since.elapsed() >= MOVES_END;
+        for query in Vec::from_iter(self.queries.extract_if(.., is_due)) {
+            let _ = query.answer.send(self.report(query.user, &query.call));
+        }
+    }
+
     /// The answer to an `Overview` or to `Metrics`.
-    pub(super) fn report(&mut self, user: u32, call: &Call) -> Notice {
+    fn report(&mut self, user: u32, call: &Call) -> Notice {
         self.refresh(|_| true);
         let visible =
             Vec::from_iter(self.records.values().filter(|it| it.identity.is_visible_to(user)));
