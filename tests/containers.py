@@ -204,7 +204,9 @@ class Runtimes(contextlib.ExitStack):
     def podman(self, *command, device="library", **variables):
         """Rootless. The user has the image's folder, as they would have their own storage."""
         home, own = self.folder / "home", self._new_folder()
-        subprocess.run(["chown", "-R", f"{NOBODY}:{NOBODY}", self.image, home, own], check=True)
+        subprocess.run(["chown", "-R", f"{NOBODY}:{NOBODY}", self.image, own], check=True)
+        # A podman that runs makes and removes files in there.
+        os.chown(home, NOBODY, NOBODY)
         # Its installation may lie in root's home.
         tools = Path("/run/tools")
         installed = Path(shutil.which("podman")).resolve().parents[1]
