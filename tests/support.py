@@ -23,6 +23,7 @@ CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, UNKNOWN = 900, 901, 999
 # glibc would otherwise keep the simulated kernels' large buffers, in the arena of each thread.
 STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": 128 * KiB}
 NOBODY, PR_SET_DUMPABLE = 65534, 4
+PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, ALL_THREADS = 17, 0x4206, 0x4207, 1 << 30
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 
 
@@ -136,6 +137,25 @@ def paused(program, call):
         yield lambda: eventually(lambda: program(sim, "Calls", call) > before)
     finally:
         program(sim, "Pause", call, False)
+
+
+def ptrace(request, thread):
+    return ctypes.CDLL(None).ptrace(request, thread, None, None) == 0
+
+
+@contextlib.contextmanager
+def frozen_but_for(pid, spared):
+    """Holds all threads of a process but one, as a debugger does."""
+    held = []
+    while new := {int(task) for task in os.listdir(f"/proc/{pid}/task")} - {spared, *held}:
+        for thread in new:
+            if ptrace(PTRACE_SEIZE, thread) and ptrace(PTRACE_INTERRUPT, thread):
+                held += [thread] * os.WIFSTOPPED(os.waitpid(thread, ALL_THREADS)[1])
+    try:
+        yield
+    finally:
+        for thread in held:
+            ptrace(PTRACE_DETACH, thread)
 
 
 def fill(app):

@@ -1,7 +1,5 @@
 """The cuda-checkpoint command, for scripts and for CRIU's plugin."""
 
-import contextlib
-import ctypes
 import os
 import subprocess
 from pathlib import Path
@@ -16,6 +14,7 @@ from tests.support import (
     cycle,
     eventually,
     fill,
+    frozen_but_for,
     intact,
     paused,
     sim,
@@ -24,8 +23,6 @@ from tests.support import (
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import descendants, gpuckpt
-
-PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, ALL_THREADS = 17, 0x4206, 0x4207, 1 << 30
 
 
 def tool(*words):
@@ -41,24 +38,6 @@ def act(action, pid, *flags):
 
 def state(pid):
     return tool("--get-state", "-p", pid)[1].strip()
-
-
-def ptrace(request, thread):
-    return ctypes.CDLL(None).ptrace(request, thread, None, None) == 0
-
-
-@contextlib.contextmanager
-def frozen_but_for(pid, spared):
-    held = []
-    while new := {int(task) for task in os.listdir(f"/proc/{pid}/task")} - {spared, *held}:
-        for thread in new:
-            if ptrace(PTRACE_SEIZE, thread) and ptrace(PTRACE_INTERRUPT, thread):
-                held += [thread] * os.WIFSTOPPED(os.waitpid(thread, ALL_THREADS)[1])
-    try:
-        yield
-    finally:
-        for thread in held:
-            ptrace(PTRACE_DETACH, thread)
 
 
 def test_the_actions_and_states_are_the_stock_tools(either):

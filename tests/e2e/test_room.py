@@ -17,11 +17,12 @@ from tests.support import (
     intact,
     paused,
     refusal,
+    request,
     sim,
     status,
 )
 from tools.devkit import product
-from tools.devkit.cuda import Cuda, MiB
+from tools.devkit.cuda import Cuda, MiB, ints
 from tools.devkit.product import gpuckpt
 
 FIGURES = r"needs ([\d.]+) (\w+) on GPU-[-0-9a-f]{36}, and ([\d.]+) (\w+) are free; .*resume --wait"
@@ -203,6 +204,16 @@ def test_the_image_counts_at_the_size_that_it_will_have(cramped):
     assert intact(app, buffers) and app(Cuda.read, cache, 100 * MiB) == bytes(100 * MiB)
     buffers.append(app(Cuda.fill, cache, 100 * MiB, 9))
     assert "50.00 MiB are available" in refusal(app, "--keep-context") and intact(app, buffers)
+
+
+def test_releasing_the_stacks_needs_room_for_a_copy_of_a_handle_on_the_host(cramped):
+    app = cramped(next(iter(LIMITS)))
+    buffers, on_numa_node = app(Cuda.filled, 2 * MiB), (1, 1, 3, 0, 0, 0, 0, 0)
+    app(lambda cu: cu.get("cuMemCreate", 60 * MiB, ints(*on_numa_node), 0))
+    cycle(app, "--keep-context")
+    refused = request(app, "suspend", keep_context=True, shrink=True)
+    assert "50.00 MiB are available" in refused["error"]["message"]
+    assert status(app)["state"] == "running" and intact(app, buffers)
 
 
 @pytest.mark.parametrize("is_suspended", [False, True])

@@ -329,15 +329,18 @@ def test_the_router_starts_again_from_its_servers_snapshots(servers, fill_gpu, c
     assert starts[0] == starts[1] and log.count("restored snapshot") == 2, log
 
 
+@pytest.mark.parametrize(
+    "past", [{}, {"CUDA_VISIBLE_DEVICES": "0,2", "ONCE_USED": 1}], ids=["new to it", "once used"]
+)
 def test_a_restore_onto_another_gpu_has_a_busy_neighbour_make_room(
-    servers, daemon, sharer, cards, tmp_path
+    servers, daemon, sharer, cards, tmp_path, past
 ):
     def stay_busy(cu):
         cu.buffers = cu.filled(*[16 * MiB] * 12)
         in_thread(cu, lambda: [cu.wrong_words(cu.buffers[:1]) for _ in itertools.count()])
 
     (cards / "0").write_text(f"0 0 {4 * GiB - 400 * MiB}\n")
-    server = servers.start(192, GPUCKPT_SHARE=1)
+    server = servers.start(192, GPUCKPT_SHARE=1, **past)
     right, tree = servers.start(192).ask(), descendants(server.pid)
     gpuckpt("snapshot", server.pid, "--to", tmp_path / "snapshot")
     server.process.wait()

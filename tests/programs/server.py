@@ -14,6 +14,9 @@ from tools.devkit.cuda import Buffer, Cuda, MiB
 
 def work(requests, answers):
     cu = Cuda()
+    if device := os.environ.get("ONCE_USED"):
+        cu.start(int(device))
+        cu.cuDevicePrimaryCtxRelease_v2(int(device))
     cu.start()
     buffers = cu.filled(int(sys.argv[1]) * MiB, MiB)
     buffers.append(Buffer(cu.holding(weights("bf16", 2 * MiB) + bytes(2 * MiB)), 4 * MiB, 0))
