@@ -15,8 +15,10 @@ from tests.support import (
     complaint,
     end_capture,
     eventually,
+    frozen_but_for,
     in_thread,
     intact,
+    sim,
     status,
 )
 from tools.devkit import product
@@ -313,6 +315,40 @@ def test_a_stopped_holder_is_reported_and_waited_for(daemon, sharer):
     assert f'gpuckpt_answers{{pid="{stopped.pid}"}} 0' in product.run("metrics").stdout
     os.kill(stopped.pid, signal.SIGCONT)
     assert taker.result() == 0 and intact(stopped, buffers)
+
+
+def test_others_take_turns_beside_a_paused_container(daemon, sharer, fill_gpu):
+    fill_gpu(leave=500 * MiB)
+    silent, *others = programs = [sharer(name) for name in ("silent", "a", "b")]
+    buffers = {app: app(load, 16 if app is silent else 160) for app in programs}
+    assert intact(silent, buffers[silent])
+    # As in a frozen cgroup, its socket takes connections, and /proc does not show it as stopped.
+    with frozen_but_for(silent.pid, silent.pid):
+        eventually(lambda: not workloads()["silent"]["answers"])
+        before = len(moves())
+        for app in others * 3:
+            assert intact(app, buffers[app])
+        assert {name for name, _ in moves()[before:]} == {"a", "b"}
+    eventually(lambda: workloads()["silent"]["answers"])
+    assert intact(silent, buffers[silent])
+
+
+def test_others_take_turns_beside_a_waiter_whose_resumes_find_no_room(daemon, sharer):
+    def wake_in_vain(cu, buffers):
+        sim(cu, "FailFrom", "cuMemCreate", 1, OUT_OF_MEMORY)
+        cu.woken = in_thread(cu, lambda: cu.wrong_words(buffers))
+
+    waiter, *others = programs = [sharer(name) for name in ("waiter", "a", "b")]
+    buffers = {app: app(load, 160) for app in programs}
+    waiter(wake_in_vain, buffers[waiter])
+    eventually(lambda: daemon.log().count('cannot move "waiter"') >= 3, 60)
+    for app in others * 3:
+        assert intact(app, buffers[app])
+    assert daemon.log().count('cannot move "waiter"') == 3, "each try holds the GPU for seconds"
+    assert status(waiter)["waits_for_room"]
+    assert "OUT_OF_MEMORY" in workloads()["waiter"]["last_error"]
+    waiter(sim, "Fail", "cuMemCreate", 0, 0)
+    assert waiter(lambda cu: cu.woken()) == 0
 
 
 def test_an_allocation_waits_for_the_driver_to_take_an_ended_holders_memory_back(

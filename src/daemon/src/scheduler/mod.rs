@@ -40,6 +40,10 @@ const AFTER_REFUSAL: Duration = Duration::from_secs(30);
 /// How long a waiter pauses after the room that it was given has not been enough, and how often that doubles.
 const RETRY: Duration = Duration::from_millis(50);
 const RETRY_DOUBLINGS: u32 = 7;
+/// After this many resumes that have found too little room, a waiter's case counts as one that does not fit.
+const FAILING: u32 = 3;
+/// Such a waiter pauses for at least this many times as long as its latest try took, up to [`AFTER_REFUSAL`].
+const PAUSE_PER_TRY: u32 = 4;
 
 pub enum Message {
     Event(ConnectionId, Event),
@@ -343,15 +347,20 @@ impl Scheduler {
             Some((of, _)) => {
                 self.tickets.entry(id).and_modify(|ticket| {
                     let is_own = Some(of) == workload && ticket.call == Call::Wake;
-                    // Each try takes the GPU from those that run.
-                    let doublings = if is_own { ticket.failures.min(RETRY_DOUBLINGS) } else { 0 };
-                    ticket.not_before = Instant::now() + RETRY * 2u32.pow(doublings);
                     ticket.failures += u32::from(is_own);
+                    let pause = if is_own { pause_after(ticket.failures, time) } else { RETRY };
+                    ticket.not_before = Instant::now() + pause;
                     ticket.stuck_since.get_or_insert_with(Instant::now);
                 });
             }
         }
     }
+}
+
+/// How long a waiter pauses after so many failed resumes, of which the latest has kept the GPU from the others for `time`.
+fn pause_after(failures: u32, time: Duration) -> Duration {
+    let doubled = RETRY * 2u32.pow(failures.saturating_sub(1).min(RETRY_DOUBLINGS));
+    if failures < FAILING { doubled } else { (time * PAUSE_PER_TRY).clamp(doubled, AFTER_REFUSAL) }
 }
 
 fn may_pass(failure: &Failure) -> bool {

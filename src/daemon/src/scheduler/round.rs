@@ -1,6 +1,6 @@
 //! One pass over the waiters: answers those that can be answered, and starts the jobs that are due.
 
-use super::{Message, Scheduler};
+use super::{FAILING, Message, Scheduler};
 use crate::{
     books::Record,
     connections::REGISTRATION,
@@ -22,8 +22,6 @@ const POLL: Duration = Duration::from_millis(100);
 const STUCK_LIMIT: Duration = Duration::from_secs(60);
 /// An allocator tries again at once, in other ways. Within this, it does not wait anew.
 const RETRIES: Duration = Duration::from_secs(1);
-/// After this many resumes that have found too little room, a waiter's case counts as one that does not fit.
-const FAILING: u32 = 3;
 /// How long a measurement waits for the allocations that are under way.
 const MEASUREMENT: Duration = Duration::from_secs(1);
 /// Images go to the disk while less than one part in this many of the host's memory is available.
