@@ -3,7 +3,7 @@
 //! They run while the gate is open, so they may call CUDA. Each call has a thread of its own, which a
 //! command can abandon when its time is up.
 
-use crate::{replica, signals::actions};
+use crate::{base::tally::Tally, replica, signals::actions};
 use gpuckpt_protocol::Replica;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use std::{
@@ -23,28 +23,9 @@ const POLL: Duration = Duration::from_millis(20);
 /// How long `before_suspend` may go on while an allocation waits for the daemon.
 const BESIDE_AN_ALLOCATION: Duration = Duration::from_secs(2);
 
-static WAITING_ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
-
-/// An allocation that waits for the daemon, for as long as this lives. The daemon serves none during a
-/// command, and a callback may be waiting for it, on whichever thread it is made.
-pub struct WaitingAllocation(());
-
-impl WaitingAllocation {
-    pub fn new() -> Self {
-        WAITING_ALLOCATIONS.fetch_add(1, Relaxed);
-        Self(())
-    }
-
-    fn exists() -> bool {
-        WAITING_ALLOCATIONS.load(Relaxed) > 0
-    }
-}
-
-impl Drop for WaitingAllocation {
-    fn drop(&mut self) {
-        WAITING_ALLOCATIONS.fetch_sub(1, Relaxed);
-    }
-}
+/// The allocations that wait for the daemon. It serves none during a command, and a callback may be waiting
+/// for one, on whichever thread that is made.
+pub static WAITING_ALLOCATIONS: Tally = Tally::new();
 
 /// What a callback is told about the suspend.
 #[derive(Clone, Copy, Default)]
@@ -171,7 +152,7 @@ impl Due {
             return self.run_in_turn(timeout);
         }
         while ended.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout)
-            && !WaitingAllocation::exists()
+            && !WAITING_ALLOCATIONS.any()
         {}
     }
 
@@ -254,7 +235,7 @@ impl Entry {
         while *state == State::InBeforeSuspend && Instant::now() < deadline.min(give_up_at) {
             self.changed.wait_until(&mut state, deadline.min(Instant::now() + POLL));
             // The daemon's suspends all wake, and it tries again. Any other waits out its timeout.
-            if !(suspension.wake && WaitingAllocation::exists()) {
+            if !(suspension.wake && WAITING_ALLOCATIONS.any()) {
                 give_up_at = Instant::now() + BESIDE_AN_ALLOCATION;
             }
         }

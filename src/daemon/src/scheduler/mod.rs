@@ -31,6 +31,8 @@ use std::{
 
 /// How often the books are brought up to date while nobody waits.
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
+/// How often a query that waits for moves is looked at again.
+const QUERY_POLL: Duration = Duration::from_millis(50);
 /// How long the statuses serve if only a lease has changed.
 const FRESH: Duration = Duration::from_millis(20);
 /// How long a workload is left alone after a failed move. That doubles with each further one, up to what it
@@ -109,7 +111,7 @@ impl Scheduler {
     pub fn run(mut self, inbox: &Receiver<Message>) -> Result<Infallible, String> {
         let mut pause = HOUSEKEEPING;
         loop {
-            let wait = if self.queries.is_empty() { pause } else { pause.min(RETRY) };
+            let wait = if self.queries.is_empty() { pause } else { pause.min(QUERY_POLL) };
             for message in inbox.recv_timeout(wait).into_iter().chain(inbox.try_iter().take(1000)) {
                 match message {
                     Message::Event(id, event) => self.take(id, event),

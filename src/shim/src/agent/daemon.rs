@@ -1,8 +1,8 @@
 //! What the process asks of the daemon, if it shares its GPUs.
 
 use crate::{
-    agent::waiting::WaitsForRoom,
-    callbacks::{self, WaitingAllocation},
+    agent::waiting::WAITS_FOR_ROOM,
+    callbacks::{self, WAITING_ALLOCATIONS},
     gate, settings,
 };
 use gpuckpt_control::{
@@ -81,7 +81,7 @@ pub struct ByTheDaemon;
 impl RoomMaker for ByTheDaemon {
     fn make_room(&self, gpu: Uuid, bytes: u64, failures: u32) -> Result<bool, Code> {
         let (call, _waiting) =
-            (Call::Room { gpu: gpu.to_string(), bytes, failures }, WaitsForRoom::new());
+            (Call::Room { gpu: gpu.to_string(), bytes, failures }, WAITS_FOR_ROOM.add());
         // Before its first try an allocation may well fit, so it does not wait for a daemon to come, nor
         // for one that is waiting for a callback.
         if failures == 0
@@ -89,7 +89,7 @@ impl RoomMaker for ByTheDaemon {
         {
             return Ok(true);
         }
-        let _allocation = WaitingAllocation::new();
+        let _allocation = WAITING_ALLOCATIONS.add();
         let notice = insist(&call)?;
         if let Some(Notice::Refused(why)) = &notice {
             tracing::info!("the daemon makes no room: {why}");

@@ -1,7 +1,7 @@
 //! Puts what the engine knows into the control protocol's terms.
 
 use crate::{
-    agent::waiting::{self, WaitsForRoom},
+    agent::waiting::{self, WAITS_FOR_ROOM},
     callbacks,
     gate::{
         self,
@@ -100,7 +100,7 @@ pub fn status(runtime: &Runtime, now: LifecycleStatus) -> Status {
         context_kept: now.state == State::Suspended && !now.checkpointed,
         wakes: now.state == State::Suspended && alarm::get() == Alarm::Any,
         waiting_calls: gate::parked_calls() as u32,
-        waits_for_room: WaitsForRoom::is_under_way(),
+        waits_for_room: WAITS_FOR_ROOM.any(),
         idle_ms: waiting::idle_time().map(|time| time.as_millis() as u64),
         name: settings.name.clone(),
         sharing: settings.sharing(),

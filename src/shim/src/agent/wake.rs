@@ -5,8 +5,9 @@ use crate::{
         commander::Commander,
         daemon,
         spare_descriptors::Lease,
-        waiting::{self, WaitsForRoom},
+        waiting::{self, WAITS_FOR_ROOM},
     },
+    base::tally::Counted,
     base::{contained, spawn},
     gate::{self, alarm},
     runtime::Runtime,
@@ -81,7 +82,7 @@ struct IdleWatch {
     /// The latest failure, which is not logged twice in a row.
     complaint: Option<String>,
     /// Set while the latest resume has found no room.
-    waiting: Option<WaitsForRoom>,
+    waiting: Option<Counted>,
 }
 
 impl IdleWatch {
@@ -113,7 +114,7 @@ impl IdleWatch {
         let Runtime { memory, lifecycle, .. } = self.runtime;
         let (own, descriptors) = (std::process::id(), Lease::new());
         if settings::get().sharing().is_some() {
-            let _waiting = WaitsForRoom::new();
+            let _waiting = WAITS_FOR_ROOM.add();
             // After a refusal, as without a daemon, the process's own try finds the room or the reason.
             if let Some(Notice::Granted(())) = daemon::ask(&Call::Wake) {
                 (self.complaint, self.waiting) = (None, None);
@@ -130,7 +131,7 @@ impl IdleWatch {
             self.commander.unasked(&resume, &Vec::from_iter(party.clone()), &is_wanted)
         {
             self.complain("a call waits for the GPU", &failure);
-            self.waiting = failure.is_for_lack_of_room().then(WaitsForRoom::new);
+            self.waiting = failure.is_for_lack_of_room().then(|| WAITS_FOR_ROOM.add());
             // One that cannot come back, as without its image file, must not keep the others away.
             let may_pass =
                 failure.is_for_lack_of_room() || failure.kind == Some(ErrorKind::NotReady);

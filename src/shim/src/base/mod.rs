@@ -4,6 +4,7 @@ pub(crate) mod loaded_objects;
 pub(crate) mod next;
 pub(crate) mod ptr;
 pub(crate) mod signal_name;
+pub(crate) mod tally;
 
 use std::{
     io,
