@@ -98,6 +98,7 @@ def test_a_process_with_a_full_descriptor_table_comes_back(app, tmp_path, how, f
 def test_the_spare_descriptors_go_with_the_resume_and_never_close_the_programs(app):
     # The driver has other descriptors open after a restore than before.
     cycle(app)
+    await_rest(app)
     before = len(os.listdir(f"/proc/{app.pid}/fd"))
     gpuckpt("suspend", app.pid)
     reused = app(reuse_spare_numbers)
