@@ -20,6 +20,8 @@ BATCHES, TOKENS_A_TURN = 6, 2
 TURNS = {"graph": 10, "eager": 50}
 SIDES = ("plain", False), ("preloaded", True)
 ALLOCATIONS = 4096, 4 << 20
+# Like processes differ by 3%, which is half of what is being compared.
+ALLOCATION_TURNS = 15
 
 
 @contextmanager
@@ -35,7 +37,9 @@ def allocations() -> Json:
     result: Json = {}
     libraries = {"plain": "", "preloaded": SHIM, "last_release": last_release.library()}
     with compiled("allocation_overhead") as program:
-        for size, _, (name, library) in product(ALLOCATIONS, range(3), libraries.items()):
+        for size, _, (name, library) in product(
+            ALLOCATIONS, range(ALLOCATION_TURNS), libraries.items()
+        ):
             variables = environment(False, LD_PRELOAD=library)
             printed = subprocess.check_output([program, str(size)], env=variables)
             result.setdefault(str(size), {}).setdefault(name, []).append(float(printed))
