@@ -122,7 +122,11 @@ def test_a_users_daemon_gives_way_to_roots(public_runtime, public, start_daemon,
 
 
 @pytest.mark.root
-@pytest.mark.parametrize("line", [b"hello\n", b'{"version": 1, "call": "x"}\n', b" " * 20_000])
+@pytest.mark.parametrize(
+    "line",
+    [b"hello\n", b'{"version": 1, "call": "x"}\n', b" " * 20_000],
+    ids=["no JSON", "unknown", "too long"],
+)
 def test_a_bad_call_is_refused(public_runtime, start_daemon, start, line):
     daemon = start_daemon()
     assert "refused" in start(preload=False, cuda=False)(call(public_runtime, line))
