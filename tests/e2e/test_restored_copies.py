@@ -148,6 +148,30 @@ def test_a_port_that_is_in_use_is_refused_until_it_is_free(servers, folder):
     assert stand_in.ask(port) == "right"
 
 
+def end_under_a_connection(servers, folder, reuse):
+    port = product.free_port()
+    words = [word.format(port=port) for word in stand_in.command()]
+    server = servers.launch(words, STAND_IN_REUSE=reuse)
+    eventually(lambda: stand_in.is_listening(port))
+    with stand_in.connected(port):
+        gpuckpt("snapshot", server.pid, "--to", folder, "--leave-running")
+        server.kill()
+        server.process.wait()
+    return port
+
+
+@pytest.mark.parametrize("reuse", ["address", "port"])
+def test_a_servers_ended_connections_do_not_bar_its_restore(servers, folder, reuse):
+    port = end_under_a_connection(servers, folder, reuse)
+    servers.restore(folder)
+    assert stand_in.ask(port) == "right"
+
+
+def test_an_ended_connection_that_does_bar_a_restore_is_named(servers, folder):
+    end_under_a_connection(servers, folder, "none")
+    assert "a connection has that port; try again a minute after" in complaint("restore", folder)
+
+
 @pytest.mark.parametrize("name", ["api.sock", "{}/api.sock"])
 def test_a_unix_socket_that_is_in_use_is_refused_until_it_is_free(servers, folder, tmp_path, name):
     listen = f"socket.create_server({name.format(tmp_path)!r}, family=socket.AF_UNIX)"

@@ -314,6 +314,7 @@ def test_a_job_is_resumed_after_a_snapshot_that_is_killed(line, tmp_path):
 def test_the_router_starts_again_from_its_servers_snapshots(servers, fill_gpu, cards, tmp_path):
     fill_gpu(leave=500 * MiB)
     models = {name: {"command": stand_in.command(8, 192)} for name in ("a", "b/c")}
+    models["a"]["env"] = {"STAND_IN_REUSE": "port"}
     config = {"models": models, "repo": tmp_path / "repo", "cache": tmp_path / "cache"}
     starts = []
     for _ in range(2):
@@ -322,6 +323,8 @@ def test_the_router_starts_again_from_its_servers_snapshots(servers, fill_gpu, c
             assert [it["choices"][0]["text"] for it in answers] == ["right"] * 4, router.log()
             starts.append([it["start"] for it in answers])
             tree, log = descendants(router.process.pid), router.log()
+            with stand_in.connected(int(answers[0]["headers"]["host"].rpartition(":")[2])):
+                router.kill()
         await_end(tree)
         # The simulator would count a killed server's memory for the copy that gets its pid.
         for pid in tree:

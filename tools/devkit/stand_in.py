@@ -5,12 +5,14 @@ Usage: python3 -m tools.devkit.stand_in PORT WEIGHTS_MIB CACHE_MIB
 Like vLLM it serves its model under a name of its own, and refuses any other. A completion has
 `max_tokens` tokens, `pause` seconds apart. With `on_gpu` false it makes no driver call.
 A form is answered with its fields.
-It listens on `STAND_IN_HOST`, or else on the loopback interface.
+It listens on `STAND_IN_HOST`, or else on the loopback interface. With `STAND_IN_REUSE=port` its
+socket has `SO_REUSEPORT` and not `SO_REUSEADDR`, like that of llama.cpp, and with `none` neither.
 """
 
 import asyncio
 import contextlib
 import email
+import http.client
 import json
 import os
 import resource
@@ -18,7 +20,7 @@ import socket
 import sys
 import time
 import urllib.request
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from email.policy import HTTP
 from typing import Any
@@ -42,6 +44,15 @@ def allow_all_descriptors() -> None:
 def is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def connected(port: int) -> Iterator[None]:
+    """A server that ends within the block leaves this connection in `TIME_WAIT` on its port."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/")
+        connection.getresponse().read()
+        yield
 
 
 def ask(port: int, model: str = NAME) -> str:
@@ -172,7 +183,15 @@ def send_chunk(writer: asyncio.StreamWriter, text: str) -> None:
 async def serve(port: int, weights_mib: int, cache_mib: int) -> None:
     server = Server(weights_mib * MiB, cache_mib * MiB)
     host = os.environ.get("STAND_IN_HOST", "127.0.0.1")
-    listener = await asyncio.start_server(server.converse, host, port, backlog=4096)
+    reuse = os.environ.get("STAND_IN_REUSE", "address")
+    listener = await asyncio.start_server(
+        server.converse,
+        host,
+        port,
+        backlog=4096,
+        reuse_address=reuse == "address",
+        reuse_port=reuse == "port",
+    )
     await listener.serve_forever()
 
 

@@ -9,6 +9,7 @@ mod open_folder;
 pub mod proc_files;
 mod process;
 mod random;
+pub mod tcp;
 
 pub use cores::{cores, cores_on, has_cores_on, use_all_cores_of_the_process};
 pub use guardian::{GUARDIAN_COMMAND, Guarded, be_guardian};

@@ -4,7 +4,14 @@ use crate::{
     Config,
     config::{Model, PORT},
 };
-use std::{ffi::OsString, fs, io, net::TcpListener, ops::Range, process::Command};
+use gpuckpt_host::tcp;
+use std::{
+    ffi::OsString,
+    fs, io,
+    net::{Ipv4Addr, SocketAddr, TcpListener},
+    ops::Range,
+    process::Command,
+};
 use tempfile::TempPath;
 
 /// Below the ports that the kernel gives out.
@@ -23,9 +30,13 @@ impl<'a> Launch<'a> {
         let repo = config.repo.as_ref().filter(|_| model.snapshot);
         // A snapshot has its port for good, so the model must get the same one next time.
         let start = crc32fast::hash(model.name.as_bytes()) as usize % STEADY_PORTS.len();
-        let steady = STEADY_PORTS.cycle().skip(start).take(if repo.is_some() { 100 } else { 0 });
-        let probe = steady.chain([0]).find_map(|port| TcpListener::bind(("127.0.0.1", port)).ok());
-        let port = probe.ok_or(io::Error::other("no port is free"))?.local_addr()?.port();
+        let mut steady =
+            STEADY_PORTS.cycle().skip(start).take(if repo.is_some() { 100 } else { 0 });
+        let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
+        let port = match steady.find(|&port| tcp::obstacle_at(loopback(port), false).is_none()) {
+            Some(port) => port,
+            None => TcpListener::bind(loopback(0))?.local_addr()?.port(),
+        };
         let (mut words, mut pid_file) = (vec!["run".to_owned()], None);
         if let Some(repo) = repo {
             let file = pid_file.insert(tempfile::NamedTempFile::new()?.into_temp_path());

@@ -4,24 +4,17 @@
 //! as `torch.distributed` has, must be saved.
 
 use crate::links::descriptors;
-use gpuckpt_host::Target;
+use gpuckpt_host::{Target, tcp};
 use gpuckpt_protocol::{ErrorKind, Failure};
-use std::{collections::BTreeSet, fs};
-
-const ESTABLISHED: &str = "01";
+use std::collections::BTreeSet;
 
 /// Whether the connections are to be saved. Fails if there are some of each kind.
 pub(crate) fn must_be_saved(root: Target, tree: &[Target]) -> Result<bool, Failure> {
     let open = BTreeSet::from_iter(descriptors(tree).map(|link| link.to.display().to_string()));
-    let tables =
-        ["net/tcp", "net/tcp6"].map(|file| fs::read_to_string(root.path(file)).unwrap_or_default());
-    let ports = |line: &str| {
-        let words = Vec::from_iter(line.split_whitespace());
-        let port = |end: &str| u16::from_str_radix(end.rsplit_once(':')?.1, 16).ok();
-        let is_ours = open.contains(&format!("socket:[{}]", words.get(9)?));
-        (is_ours && words[3] == ESTABLISHED).then(|| port(words[1]).zip(port(words[2])))?
-    };
-    let all = BTreeSet::from_iter(tables.iter().flat_map(|table| table.lines()).filter_map(ports));
+    let is_ours =
+        |it: &tcp::Entry| it.is_established() && open.contains(&format!("socket:[{}]", it.inode));
+    let ours = tcp::entries(&root.path("net")).into_iter().filter(is_ours);
+    let all = BTreeSet::from_iter(ours.map(|it| (it.port, it.peer_port)));
     let (inner, outer): (Vec<_>, Vec<_>) =
         all.iter().partition(|&&(own, other)| all.contains(&(other, own)));
     match outer.first().filter(|_| !inner.is_empty()) {

@@ -1,11 +1,9 @@
 //! The addresses that a server's sockets are bound to.
 
 use crate::criu_images::TcpSocket;
-use rustix::{
-    io::Errno,
-    net::{AddressFamily, SocketType, bind, socket, sockopt},
-};
-use std::{collections::BTreeSet, net::SocketAddr, os::unix::net::UnixDatagram, path::PathBuf};
+use gpuckpt_host::tcp::{self, Obstacle};
+use rustix::io::Errno;
+use std::{collections::BTreeSet, os::unix::net::UnixDatagram, path::PathBuf};
 
 const REMEDY: &str = "for a snapshot that starts anywhere, have the server listen on 0.0.0.0 or 127.0.0.1, and on \
     one machine start it with GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo MASTER_ADDR=127.0.0.1 VLLM_HOST_IP=127.0.0.1";
@@ -29,10 +27,7 @@ pub(crate) fn warning(sockets: &[TcpSocket], saves_tcp: bool) -> Option<String> 
 
 /// Fails if this machine lacks an address that the server needs.
 pub(crate) fn check_addresses(sockets: &[TcpSocket], saves_tcp: bool) -> Result<(), String> {
-    let is_foreign = |it: &&TcpSocket| {
-        try_to_bind(SocketAddr::new(it.address.ip(), 0), false) == Err(Errno::ADDRNOTAVAIL)
-    };
-    match bound(sockets, saves_tcp).find(is_foreign) {
+    match bound(sockets, saves_tcp).find(|it| tcp::is_foreign(it.address.ip())) {
         Some(it) => Err(format!(
             "the server has a socket on {}, and this machine lacks that address; {REMEDY}",
             it.address
@@ -43,16 +38,19 @@ pub(crate) fn check_addresses(sockets: &[TcpSocket], saves_tcp: bool) -> Result<
 
 /// Fails if something listens where the server does. CRIU would bind beside it, and take its traffic.
 pub(crate) fn check_ports(sockets: &[TcpSocket]) -> Result<(), String> {
-    let is_taken = |it: &&TcpSocket| {
-        it.listens && try_to_bind(it.address, it.is_v6_only) == Err(Errno::ADDRINUSE)
-    };
-    match sockets.iter().find(is_taken) {
-        Some(it) => Err(format!(
-            "the server listens on {}, and that port is in use; end what has it, or restore in a network namespace of its own",
+    sockets.iter().filter(|it| it.listens).try_for_each(|it| {
+        let why = match tcp::obstacle_at(it.address, it.is_v6_only) {
+            None => return Ok(()),
+            Some(Obstacle::Listener) => "that port is in use; end what has it",
+            Some(Obstacle::Connection) => {
+                "a connection has that port; try again a minute after it has ended"
+            }
+        };
+        Err(format!(
+            "the server listens on {}, and {why}, or restore in a network namespace of its own",
             it.address
-        )),
-        None => Ok(()),
-    }
+        ))
+    })
 }
 
 /// The same for Unix sockets, whose files CRIU would replace.
@@ -65,15 +63,4 @@ pub(crate) fn check_socket_files(paths: &[PathBuf]) -> Result<(), String> {
     paths.iter().find(is_taken).map_or(Ok(()), |path| {
         Err(format!("the server listens on {path:?}, and that socket is in use; end what has it, or restore where that path is free"))
     })
-}
-
-/// With `SO_REUSEADDR`, connections that have ended are no obstacle, and any listener is.
-fn try_to_bind(address: SocketAddr, is_v6_only: bool) -> Result<(), Errno> {
-    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let probe = socket(family, SocketType::STREAM, None)?;
-    sockopt::set_socket_reuseaddr(&probe, true)?;
-    if address.is_ipv6() {
-        sockopt::set_ipv6_v6only(&probe, is_v6_only)?;
-    }
-    bind(&probe, &address)
 }
