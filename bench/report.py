@@ -10,7 +10,7 @@ from bench.cycles import Json
 from tools.devkit.product import ROOT
 
 ENGINES, RESULTS = ROOT / "bench/engines.json", ROOT / "bench/results.json"
-SERVING = ROOT / "bench/serving.json"
+VLLM, SERVING = ROOT / "bench/vllm.json", ROOT / "bench/serving.json"
 PAGE = ROOT / "docs/reference/benchmarks.md"
 END = "<!-- End -->\n"
 PEER, OURS = "#9aa0a6", "#1a73e8"
@@ -26,6 +26,7 @@ def page() -> str:
     """The page, with each file's figures between its markers."""
     text = PAGE.read_text()
     for file, markdown in (
+        (VLLM, lambda results: f"{engine_tables.markdown(results)}\n{serving(results)}"),
         (ENGINES, engine_tables.markdown),
         (SERVING, lambda results: f"{tables.machine(results)}\n{serving(results)}"),
         (RESULTS, tables.markdown),
@@ -59,4 +60,4 @@ def draw(vllm: Json) -> None:
 
 if __name__ == "__main__":
     PAGE.write_text(page())
-    draw(json.loads(ENGINES.read_text())["engines"]["vllm"])
+    draw(json.loads(VLLM.read_text())["engines"]["vllm"])
