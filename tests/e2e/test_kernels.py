@@ -1,6 +1,7 @@
 """The kernels by themselves. On a GPU they must give the CPU reference's results, byte for byte."""
 
 import ctypes
+import mmap
 import random
 import struct
 from pathlib import Path
@@ -17,15 +18,17 @@ PAGE, JOBS = 4096, 248
 
 def launch(cu, kernel, jobs, tile_size, output=0, key=0):
     """Each job is a tile's address, an offset in the output, and a coding."""
+    packed = b"".join(struct.pack("<QI4s", *job) for job in jobs).ljust(16 * JOBS, b"\0")
+    run(cu, kernel, len(jobs), struct.pack("<QQII", output, key, tile_size, len(jobs)) + packed)
+
+
+def run(cu, kernel, blocks, parameter):
     if "module" not in vars(cu):
         cu.module = cu.get("cuModuleLoadData", Path(PTX).read_bytes())
-    packed = b"".join(struct.pack("<QI4s", *job) for job in jobs).ljust(16 * JOBS, b"\0")
-    batch = ctypes.create_string_buffer(
-        struct.pack("<QQII", output, key, tile_size, len(jobs)) + packed
-    )
+    batch = ctypes.create_string_buffer(parameter)
     function = cu.get("cuModuleGetFunction", cu.module, kernel.encode())
     parameters = (ctypes.c_void_p * 1)(ctypes.addressof(batch))
-    cu.cuLaunchKernel(function, len(jobs), 1, 1, 512, 1, 1, 0, 0, parameters, 0)
+    cu.cuLaunchKernel(function, blocks, 1, 1, 512, 1, 1, 0, 0, parameters, 0)
 
 
 def survey(cu, tiles):
@@ -122,3 +125,21 @@ def test_damaged_code_touches_nothing_beside_its_tile(start):
                 yield set(cu.read(address, size) + cu.read(address + 2 * size, size))
 
     assert start(preload=False)(lambda cu: list(decode_noise(cu))) == [{0xEE}] * 15
+
+
+def test_pull_copies_exactly_its_bytes_and_sees_each_change_on_the_host(start):
+    def pull(cu):
+        host, rng = mmap.mmap(-1, 4 * MiB), random.Random(3)
+        first = ctypes.addressof(ctypes.c_char.from_buffer(host))
+        cu.cuMemHostRegister_v2(first, len(host), 0)
+        source = cu.get("cuMemHostGetDevicePointer_v2", first + PAGE, 0)
+        # 32 blocks of threads take 256 KiB in one load each, and 1 MiB in one round.
+        for size in (PAGE, 256 * KiB + PAGE, MiB, 3 * MiB - PAGE):
+            host[:] = rng.randbytes(len(host))
+            target = cu.holding(b"\xee" * len(host))
+            run(cu, "pull", 32, struct.pack("<QQQ", target + PAGE, source, size))
+            right = (b"\xee" * PAGE + host[PAGE : PAGE + size]).ljust(len(host), b"\xee")
+            yield cu.read(target, len(host)) == right
+        cu.cuMemHostUnregister(first)
+
+    assert start(preload=False)(lambda cu: list(pull(cu))) == [True] * 4

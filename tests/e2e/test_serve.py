@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -285,6 +286,24 @@ def test_weights_that_all_fit_stay_on_the_gpu(serve, fill_gpu):
 
 def test_contexts_that_fit_without_their_stacks_stay_on_the_gpu(serve, fill_gpu):
     assert set(rotate(serve, fill_gpu, 64 + 48 + 128 + 3 * 32 + 128 + 64 + 16)) == {"context_kept"}
+
+
+def test_a_model_answers_before_the_leavers_context_has_gone(serve, fill_gpu, tmp_path):
+    # Beside one model and the keeper, a second context fits only by taking the headroom.
+    fill_gpu(leave=(200 + 64 + 128 + 64 + 16) * MiB)
+    router = serve({"a": LARGE, "b": LARGE}, {"SIMCUDA_TRAP": (trap := tmp_path / "trap")})
+    for model in "ba":
+        ask(router, model)
+    leaver = workloads()["a"]["pid"]
+    trap.write_text("cuCheckpointProcessCheckpoint 1 stop")
+    # A token on the GPU allocates, and an allocation does wait for the headroom.
+    assert router.post({"model": "b", "on_gpu": False})[0] == 200
+    eventually(lambda: ") T " in Path(f"/proc/{leaver}/stat").read_text())
+    os.kill(leaver, signal.SIGCONT)
+    eventually(lambda: workloads()["a"]["tier"] == "on_host")
+    moves = [(move["name"], move["to"]) for move in gpuckpt("top")["moves"][-3:]]
+    assert moves == [("a", "running"), ("a", "on_host"), ("b", "running")]
+    assert workloads()["a"]["last_error"] is None
 
 
 def test_a_model_takes_requests_again_once_nobody_waits_for_its_room(serve):

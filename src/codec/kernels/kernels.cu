@@ -1,4 +1,5 @@
-// The kernels that survey, encode and decode tiles. One block of threads takes one tile.
+// The kernels that survey, encode and decode tiles, in which one block of threads takes one tile, and
+// one that uploads bytes.
 //
 // src/reference has the same on the CPU, and describes the digest and the code.
 // After a change, run `make kernels`.
@@ -8,7 +9,7 @@ typedef unsigned short u16;
 typedef unsigned u32;
 typedef unsigned long long u64;
 
-// These three are as in src/abi.rs.
+// These four are as in src/abi.rs.
 struct Job {
     u64 tile;
     u32 offset;
@@ -28,6 +29,10 @@ struct Finding {
     u16 pages;
     u8 format, base;
     u32 differences, unused;
+};
+
+struct Pull {
+    u64 to, from, len;
 };
 
 constexpr u32 THREADS = 512, WARPS = THREADS / 32, PAGE = 4096;
@@ -284,4 +289,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(const __grid_consta
             }
         }
     });
+}
+
+// Copies from pinned host memory to the device. Each thread has four loads on the link at a time.
+extern "C" __global__ void __launch_bounds__(THREADS) pull(const __grid_constant__ Pull pull) {
+    auto from = (const uint4*)pull.from;
+    auto to = (uint4*)pull.to;
+    u64 count = pull.len / 16, stride = gridDim.x * THREADS;
+    for (u64 first = blockIdx.x * THREADS + threadIdx.x; first < count; first += 4 * stride) {
+        uint4 vectors[4];
+#pragma unroll
+        for (u32 i = 0; i < 4; i++)
+            if (first + i * stride < count) vectors[i] = from[first + i * stride];
+#pragma unroll
+        for (u32 i = 0; i < 4; i++)
+            if (first + i * stride < count) to[first + i * stride] = vectors[i];
+    }
 }

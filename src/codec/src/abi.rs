@@ -70,7 +70,7 @@ pub struct Job {
     pub coding: Coding,
 }
 
-/// Every kernel's one parameter.
+/// The one parameter of `survey`, `encode` and `decode`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Batch {
@@ -84,4 +84,16 @@ pub struct Batch {
     pub count: u32,
     /// One for each block of threads.
     pub jobs: [Job; BATCH_JOBS],
+}
+
+/// The one parameter of `pull`. All three are multiples of 16.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Pull {
+    /// Device memory.
+    pub to: Address,
+    /// Pinned host memory, as the device sees it.
+    pub from: Address,
+    /// How many bytes are copied.
+    pub len: u64,
 }

@@ -1,10 +1,12 @@
 //! Launches the kernels. Every call needs the context in which they were loaded to be current.
 
-use crate::{BATCH_JOBS, Batch, Compiled, Finding, Job};
+use crate::{BATCH_JOBS, Batch, Compiled, Finding, Job, Pull};
 use bytemuck::Zeroable;
-use gpuckpt_cuda::{Address, CallError, Context, Driver, Function, Module, Stream};
+use gpuckpt_cuda::{Address, CallError, Context, Driver, Function, Module, Span, Stream};
 
 const THREADS: u32 = 512;
+/// So many blocks of threads keep the link busy.
+const PULL_BLOCKS: u32 = 32;
 
 /// The kernels, loaded in one context for one size of tile.
 pub struct Kernels {
@@ -14,6 +16,7 @@ pub struct Kernels {
     survey: Function,
     encode: Function,
     decode: Function,
+    pull: Function,
 }
 
 impl Kernels {
@@ -27,8 +30,8 @@ impl Kernels {
         // SAFETY: it is a whole cubin, from our compiler or from the driver's.
         let module = unsafe { Module::load(driver, context, &code.0) }?;
         let (survey, encode) = (module.function(c"survey")?, module.function(c"encode")?);
-        let decode = module.function(c"decode")?;
-        let kernels = Self { driver, _module: module, tile_size, survey, encode, decode };
+        let (decode, pull) = (module.function(c"decode")?, module.function(c"pull")?);
+        let kernels = Self { driver, _module: module, tile_size, survey, encode, decode, pull };
         kernels.launch(decode, &[], 0, 0, Stream::LEGACY)?;
         driver.finish(Stream::LEGACY).map(|()| kernels)
     }
@@ -65,6 +68,14 @@ impl Kernels {
             .try_for_each(|jobs| self.launch(self.decode, jobs, codes.unwrap_or(0), 0, stream))
     }
 
+    /// Queues an upload of whole pages that uses no copy engine. `from` is pinned host memory, as the
+    /// device sees it.
+    pub fn pull(&self, from: Address, to: Span, stream: Stream) -> Result<(), CallError> {
+        let pull = Pull { to: to.address, from, len: to.len as u64 };
+        // SAFETY: the kernel takes one `Pull`, and writes only the device memory that it names.
+        unsafe { self.driver.launch(self.pull, PULL_BLOCKS, THREADS, stream, &pull) }
+    }
+
     /// Makes them work on tiles of another size.
     pub fn set_tile_size(&mut self, tile_size: usize) {
         self.tile_size = tile_size;
@@ -81,7 +92,7 @@ impl Kernels {
         let (tile_size, count) = (self.tile_size as u32, jobs.len() as u32);
         let mut batch = Batch { output, key, tile_size, count, ..Batch::zeroed() };
         batch.jobs[..jobs.len()].copy_from_slice(jobs);
-        // SAFETY: each kernel takes one `Batch`, and touches only the device memory that it names.
+        // SAFETY: each of these kernels takes one `Batch`, and touches only the device memory that it names.
         unsafe { self.driver.launch(kernel, count.max(1), THREADS, stream, &batch) }
     }
 }

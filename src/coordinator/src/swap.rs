@@ -1,8 +1,8 @@
 //! One group leaves the GPU while another arrives.
 //!
 //! ```text
-//! leaving    drain | copy out, unmap            |                      | checkpoint
-//! arriving         | restore, fill what is free | fill the rest | open |
+//! leaving    drain | copy out                   | unmap                |                      | checkpoint
+//! arriving         | restore, fill what is free | fill what comes free | fill the rest | open |
 //! ```
 //!
 //! Nothing is unmapped before every byte is saved, so the copies overlap as far as the room goes. A
@@ -12,7 +12,14 @@
 use crate::{ListGpus, admission::Fit, carry_out, procedure::Procedure};
 use gpuckpt_control::Client;
 use gpuckpt_protocol::{Barrier, Failure, Reply, Request, State, Status, Step, Suspend};
-use std::{thread, time::Instant};
+use std::{
+    sync::mpsc::{self, Receiver, RecvTimeoutError},
+    thread,
+    time::{Duration, Instant},
+};
+
+/// How long the leaving group unmaps before the arriving one first takes the room. The pause doubles each time.
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
 
 /// A group of other processes.
 type Others = Procedure<fn(Step) -> Reply>;
@@ -33,8 +40,13 @@ pub struct Swapped {
     pub arrived_at: Instant,
 }
 
-/// Suspends one group and resumes the other.
-pub fn swap(out: &Side, back: &Side, list_gpus: ListGpus) -> Result<Swapped, Failure> {
+/// Suspends one group and resumes the other. `on_arrival` is called once that runs.
+pub fn swap(
+    out: &Side,
+    back: &Side,
+    list_gpus: ListGpus,
+    on_arrival: impl FnOnce(),
+) -> Result<Swapped, Failure> {
     let (mut leaving, mut arriving) = (Others::new(list_gpus), Others::new(list_gpus));
     let mut all = [out.pids, back.pids].concat();
     all.sort();
@@ -53,7 +65,10 @@ pub fn swap(out: &Side, back: &Side, list_gpus: ListGpus) -> Result<Swapped, Fai
     }
     let arrived = arriving.group.leave(exchanged);
     let result = match &arrived {
-        Ok(_) => leaving.leave_the_gpu().map_err(|it| send_away_again(it, &before, list_gpus)),
+        Ok(_) => {
+            on_arrival();
+            leaving.leave_the_gpu().map_err(|it| send_away_again(it, &before, list_gpus))
+        }
         Err(failure) => Err(failure.clone()),
     };
     if result.is_err() {
@@ -73,10 +88,19 @@ fn exchange(leaving: &mut Others, arriving: &mut Others) -> Result<(), Failure> 
     let scratch =
         leaving.bring_to_rest().map_err(of_leavers)?.iter().map(|needs| needs.scratch_bytes).sum();
     let fit = measure(arriving)?.without(scratch);
+    let (unmaps, unmapping) = mpsc::channel();
     thread::scope(|scope| {
-        let release = scope.spawn(|| leaving.down_to(Barrier::Released, false));
-        let begun =
-            if fit.has_room_to_restore() { begin(arriving, &fit, &release) } else { Ok(()) };
+        let leaving = &mut *leaving;
+        let release = scope.spawn(move || {
+            leaving.down_to(Barrier::Detached, false)?;
+            let _ = unmaps.send(());
+            leaving.down_to(Barrier::Released, false)
+        });
+        let begun = if fit.has_room_to_restore() {
+            begin(arriving, &fit, &release).and_then(|()| follow(arriving, scratch, &unmapping))
+        } else {
+            Ok(())
+        };
         release.join().expect("it does not panic").and(begun)
     })?;
     let mut fit = measure(arriving)?;
@@ -98,6 +122,18 @@ fn begin<T>(
     arriving.restore(fit, false)?;
     // One upload of everything is quicker than two.
     if release.is_finished() { Ok(()) } else { arriving.restore(fit, true) }
+}
+
+/// Has keepers take the room as the other group frees it. `unmapping` gets a message when that group
+/// begins to, and closes at its end. The arriving group must be restored.
+fn follow(arriving: &mut Others, scratch: u64, unmapping: &Receiver<()>) -> Result<(), Failure> {
+    let (_, mut pause) = (unmapping.recv(), FIRST_PAUSE);
+    while unmapping.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+        let fit = measure(arriving)?.without(scratch);
+        arriving.restore(&fit, false)?;
+        pause *= 2;
+    }
+    Ok(())
 }
 
 /// Suspends the processes that have arrived as they were `before`, and says how that went.

@@ -1,6 +1,9 @@
 //! Copies to the device straight from host memory that is pinned where it lies.
 
-use crate::{CallError, Code, Context, Driver, Span, Stream, across_mappings, stream::OwnStream};
+use crate::{
+    Address, CallError, Code, Context, Driver, Span, Stream, across_mappings, api::output,
+    stream::OwnStream,
+};
 use std::{mem::ManuallyDrop, ops::Range, sync::Arc};
 
 /// Host memory that the driver may read. Another process may write to it, so it need not be a slice.
@@ -105,12 +108,39 @@ impl<'a> Direct<'a> {
         self.stream.handle
     }
 
-    /// Starts to scatter the memory from `offset` on over `spans`.
-    pub fn upload(&mut self, mut offset: usize, spans: &[Span]) -> Result<(), CallError> {
+    /// Has a copy engine start to scatter the memory from `offset` on over `spans`.
+    pub fn upload(&mut self, offset: usize, spans: &[Span]) -> Result<(), CallError> {
+        self.in_pieces(offset, spans, |offset, span| {
+            across_mappings(offset, &[span], |offset, span| self.start(offset, span))
+        })
+    }
+
+    /// The same by kernels. `launch` gets the device's address of some of the memory, its target and the stream.
+    pub fn upload_by_kernel(
+        &mut self,
+        offset: usize,
+        spans: &[Span],
+        launch: impl Fn(Address, Span, Stream) -> Result<(), CallError>,
+    ) -> Result<(), CallError> {
+        self.in_pieces(offset, spans, |offset, span| {
+            let host = start_of(self.memory, &(offset..offset + span.len));
+            // SAFETY: the driver only looks the address up.
+            let from =
+                output(|at| unsafe { self.driver.cuMemHostGetDevicePointer_v2(at, host, 0) });
+            launch(from?, span, self.stream())
+        })
+    }
+
+    fn in_pieces(
+        &self,
+        mut offset: usize,
+        spans: &[Span],
+        copy: impl Fn(usize, Span) -> Result<(), CallError>,
+    ) -> Result<(), CallError> {
         for mut rest in spans.iter().copied() {
             while rest.len > 0 {
                 let first = Span { len: rest.len.min(self.piece - offset % self.piece), ..rest };
-                across_mappings(offset, &[first], |offset, span| self.start(offset, span))?;
+                copy(offset, first)?;
                 (offset, rest) = (offset + first.len, (first.end()..rest.end()).into());
             }
         }

@@ -111,7 +111,7 @@ impl Driver {
     /// Queues a kernel of one parameter.
     ///
     /// # Safety
-    /// The parameter must be a `T`, and the kernel must not touch host memory that Rust owns.
+    /// The parameter must be a `T`, and the kernel must not write to host memory that Rust owns.
     pub unsafe fn launch<T>(
         &self,
         kernel: Function,

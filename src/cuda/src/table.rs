@@ -150,6 +150,7 @@ entry_points! {
         cuMemSetAccess(address: Address, size: usize, access: *const Access, count: usize);
         cuMemHostRegister_v2(host: *mut u8, size: usize, flags: u32);
         cuMemHostUnregister(host: *mut u8);
+        cuMemHostGetDevicePointer_v2(address: &mut Address, host: *const u8, flags: u32);
         cuMemcpyHtoD_v2(to: Address, from: *const u8, size: usize);
         cuMemcpyDtoH_v2(to: *mut u8, from: Address, size: usize);
         cuMemcpyHtoDAsync_v2(to: Address, from: *const u8, size: usize, stream: Stream);

@@ -85,7 +85,7 @@ pub struct Outcome {
     pub moved: Vec<(WorkloadId, Duration)>,
     /// The move that has ended the job.
     pub failed: Option<(WorkloadId, Failure)>,
-    /// Until the waiter could run.
+    /// How long it has taken.
     pub time: Duration,
 }
 
@@ -94,15 +94,18 @@ impl Job {
         self.departures.iter().chain(&self.arrival)
     }
 
-    pub fn run(&self, list_gpus: ListGpus) -> Outcome {
+    /// In a swap the arrival runs before the job ends. `on_arrival` then gets the time so far.
+    pub fn run(&self, list_gpus: ListGpus, on_arrival: impl FnOnce(Duration)) -> Outcome {
         let (start, mut outcome) = (Instant::now(), Outcome::default());
-        outcome.failed = self.try_run(list_gpus, &mut outcome.moved).err();
+        let on_arrival = || on_arrival(start.elapsed());
+        outcome.failed = self.try_run(list_gpus, on_arrival, &mut outcome.moved).err();
         Outcome { time: start.elapsed(), ..outcome }
     }
 
     fn try_run(
         &self,
         list_gpus: ListGpus,
+        on_arrival: impl FnOnce(),
         moved: &mut Vec<(WorkloadId, Duration)>,
     ) -> Result<(), (WorkloadId, Failure)> {
         // The arrival overlaps the copy of one workload that runs, and uses both directions of the link.
@@ -119,10 +122,11 @@ impl Job {
         }
         if let Some((out, back)) = pair {
             let start = Instant::now();
-            let swapped = swap(&out.side(), &back.side(), list_gpus).map_err(|failure| {
-                let is_leavers = failure.pid.is_some_and(|pid| out.pids.contains(&pid));
-                (if is_leavers { out.workload } else { back.workload }, failure)
-            })?;
+            let swapped =
+                swap(&out.side(), &back.side(), list_gpus, on_arrival).map_err(|failure| {
+                    let is_leavers = failure.pid.is_some_and(|pid| out.pids.contains(&pid));
+                    (if is_leavers { out.workload } else { back.workload }, failure)
+                })?;
             moved.extend([
                 (out.workload, start.elapsed()),
                 (back.workload, swapped.arrived_at - start),

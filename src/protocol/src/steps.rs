@@ -53,7 +53,8 @@ pub enum Step {
         /// For the driver's restore: nothing, or the old and the new UUID of every GPU.
         #[serde(default)]
         device_map: Vec<[String; 2]>,
-        /// How much of each GPU its memory may take before the driver has restored the party.
+        /// How much of each GPU its memory may take before the driver has restored the party. After a
+        /// `fill`, how much more it may take.
         #[serde(default)]
         spare: BTreeMap<String, u64>,
         /// Whether it fills that room itself, once it has come to [`Barrier::Released`].

@@ -39,6 +39,10 @@ pub struct UploadRequest {
     pub gpu: String,
     /// In the order in which they are to be made.
     pub blocks: Vec<Shape>,
+    /// Whether one of the streams uploads by a kernel. The driver scrubs released memory with a copy
+    /// engine, and copies run at half of their speed meanwhile.
+    #[serde(default)]
+    pub by_kernel: bool,
 }
 
 impl UploadRequest {

@@ -81,11 +81,12 @@ impl<'a> Feed<'a> {
     }
 
     /// Sends chunks from an image that `pin` pins up to a given length. A chunk's codes cross the link
-    /// in one copy, to `staging`.
+    /// in one copy, to `staging`. That is a copy engine's, unless it is `by_kernel`.
     pub fn staged<E: From<CallError>>(
         &self,
         mut direct: Direct,
         staging: Address,
+        by_kernel: bool,
         pin: impl Fn(usize) -> Result<(), E>,
     ) -> Result<(), E> {
         for chunk in std::iter::from_fn(|| self.take_one()) {
@@ -93,7 +94,12 @@ impl<'a> Feed<'a> {
             if !self.frontier.wait_for(chunk.end()) {
                 break;
             }
-            direct.upload(chunk.range.start, &chunk.sources(staging))?;
+            let (start, spans) = (chunk.range.start, chunk.sources(staging));
+            match self.kernels.filter(|_| by_kernel) {
+                Some(kernels) => direct
+                    .upload_by_kernel(start, &spans, |from, to, on| kernels.pull(from, to, on))?,
+                None => direct.upload(start, &spans)?,
+            }
             if let Some(kernels) = self.kernels {
                 kernels.decode(&chunk.jobs(), Some(staging), direct.stream())?;
             }

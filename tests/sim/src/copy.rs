@@ -1,12 +1,14 @@
 //! Copies, and pinned host memory.
 
 use crate::{
-    Host, code, context, ensure,
+    Host, Out, code, context, ensure,
     memory::{Owner, Pieces, READ, WRITE},
+    put,
     queue::Work,
     stream::{per_thread, synchronize},
     world::{FIRST_ADDRESS, World, world},
 };
+use gpuckpt_codec::Pull;
 use gpuckpt_cuda::{Address, Code, CuResult, Device, Span, Stream};
 use std::sync::Arc;
 
@@ -56,6 +58,16 @@ fn transfer(to: End, from: End, len: usize) {
         End::Host(to) => to.slice_mut(len).copy_from_slice(bytes),
         End::Device(to) => to.each(|at, piece| piece.copy_from_slice(&bytes[at..][..piece.len()])),
     }
+}
+
+/// The work of gpuckpt's kernel of this name.
+pub fn pull(device: Device, Pull { to, from, len }: Pull) -> CuResult {
+    let end = |address, access| {
+        let end = world().end(Span { address, len: len as usize }, Some(device), access, true);
+        end.filter(|_| (address | len) % 16 == 0).ok_or(Code::ILLEGAL_ADDRESS)
+    };
+    transfer(end(to, WRITE)?, end(from, READ)?, len as usize);
+    Ok(())
 }
 
 fn copy(to: Address, from: Address, len: usize, stream: Stream) -> CuResult {
@@ -172,6 +184,10 @@ api! {
         ensure(world.pinned.values().map(|(len, _)| len).sum::<usize>() + len <= limit, Code::OUT_OF_MEMORY)?;
         world.pinned.insert(host, (len, context));
         Ok(())
+    }
+
+    fn cuMemHostGetDevicePointer_v2(address: Out<Address>, host: Address, _flags: u32) {
+        ensure(world().is_pinned(host, 1), Code::INVALID_VALUE).and_then(|()| put(address, host))
     }
 
     /// As the real one does, it waits for all of the context's work.

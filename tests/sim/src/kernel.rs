@@ -1,7 +1,7 @@
 //! Modules, and the kernels of `tools/devkit/kernels.ptx` on the CPU. A module's code is not looked at.
 
 use crate::{
-    Host, Out, Text, codec, ensure,
+    Host, Out, Text, codec, copy, ensure,
     memory::{READ, WRITE},
     put,
     world::world,
@@ -45,6 +45,9 @@ const KERNELS: &[(&str, Kernel)] = &[
         Ok(())
     }),
 ];
+
+/// The handle of gpuckpt's `pull`, which follows those of all other kernels.
+const PULL: usize = 1 + KERNELS.len() + codec::KERNELS.len();
 
 /// SplitMix64's output function.
 fn mix(mut word: u64) -> u64 {
@@ -157,7 +160,8 @@ api! {
     fn cuModuleGetFunction(function: Out<usize>, _module: usize, name: Text) {
         let name = name.read();
         let mut names = KERNELS.iter().map(|kernel| kernel.0).chain(codec::KERNELS.map(|kernel| kernel.0));
-        put(function, 1 + names.position(|known| known == name).ok_or(Code::NOT_FOUND)?)
+        let place = names.position(|known| known == name).map(|place| 1 + place);
+        put(function, place.or((name == "pull").then_some(PULL)).ok_or(Code::NOT_FOUND)?)
     }
 
     fn cuLaunchKernel(
@@ -167,6 +171,10 @@ api! {
         ensure(![grid_x, grid_y, grid_z, block_x, block_y, block_z].contains(&0) && extra == 0, Code::INVALID_VALUE)?;
         let mut world = world();
         let (_, device) = world.current()?;
+        if function == PULL {
+            let pull = parameters.read::<Host>().read();
+            return world.submit(stream, Arc::new(move || copy::pull(device, pull)));
+        }
         if let Some(&(_, kernel)) = codec::KERNELS.get(function.wrapping_sub(1 + KERNELS.len())) {
             let batch = parameters.read::<Host>().read();
             return world.submit(stream, Arc::new(move || codec::run(kernel, device, &batch)));

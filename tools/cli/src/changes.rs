@@ -67,7 +67,8 @@ pub fn swap(arguments: SwapArguments) -> Result<Output, Failure> {
         Resume { timeout_ms: suspend.timeout_ms, trace: suspend.trace, ..Resume::default() };
     let out = Side { request: Request::Suspend(suspend), pids: &out };
     let back = Side { request: Request::Resume(resume), pids: &back };
-    let swap = || progress::show(&all, || gpuckpt_coordinator::swap(&out, &back, nvml::list_gpus));
+    let swap =
+        || progress::show(&all, || gpuckpt_coordinator::swap(&out, &back, nvml::list_gpus, || ()));
     let Swapped { statuses: after, arrived_at } =
         trace::around(leaving.tracing.trace.as_deref(), &all, swap)?;
     check_is_heeded(&out.request, &after[0])?;

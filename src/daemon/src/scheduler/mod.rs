@@ -49,6 +49,8 @@ const PAUSE_PER_TRY: u32 = 4;
 
 pub enum Message {
     Event(ConnectionId, Event),
+    /// A waiter's workload runs after this time, and its job still has the leaver to finish.
+    Arrived(ConnectionId, Duration),
     Done(Box<(Job, Outcome)>),
 }
 
@@ -115,6 +117,7 @@ impl Scheduler {
             for message in inbox.recv_timeout(wait).into_iter().chain(inbox.try_iter().take(1000)) {
                 match message {
                     Message::Event(id, event) => self.take(id, event),
+                    Message::Arrived(id, time) => self.end_switch(id, time, true),
                     Message::Done(done) => self.finish(&done.0, done.1),
                 }
             }
@@ -310,6 +313,18 @@ impl Scheduler {
         self.records.entry(waiter.workload).and_modify(|it| it.turn_began = Some(Instant::now()));
     }
 
+    /// Grants a waiter what a job has made room for in `time`.
+    fn end_switch(&mut self, id: ConnectionId, time: Duration, has_arrived: bool) {
+        let workload = self.tickets.get(&id).and_then(|ticket| self.workload_of(id, ticket));
+        if let Some(record) = workload.and_then(|it| self.records.get_mut(&it)) {
+            record.figures.switches.observe(time.as_secs_f64());
+            if has_arrived || record.turn_age() >= record.turn(self.config.turn) {
+                (record.turn_began, record.switch_time) = (Some(Instant::now()), time);
+            }
+        }
+        self.answer(id, &Notice::Granted(()));
+    }
+
     fn finish(&mut self, job: &Job, Outcome { moved, failed, time }: Outcome) {
         self.refreshed_at = None;
         self.busy_gpus.retain(|gpu| !job.gpus.contains(gpu));
@@ -334,15 +349,7 @@ impl Scheduler {
         };
         let workload = self.workload_of(id, ticket);
         match failed {
-            None => {
-                if let Some(record) = workload.and_then(|it| self.records.get_mut(&it)) {
-                    record.figures.switches.observe(time.as_secs_f64());
-                    if job.arrival.is_some() || record.turn_age() >= record.turn(self.config.turn) {
-                        (record.turn_began, record.switch_time) = (Some(Instant::now()), time);
-                    }
-                }
-                self.answer(id, &Notice::Granted(()));
-            }
+            None => self.end_switch(id, time, job.arrival.is_some()),
             Some((of, failure)) if Some(of) == workload && !may_pass(&failure) => {
                 self.answer(id, &Notice::Refused(failure.cause().into()));
             }

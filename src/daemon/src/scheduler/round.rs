@@ -330,7 +330,12 @@ impl Scheduler {
         }
         let (outbox, list_gpus) = (self.outbox.clone(), self.config.list_gpus);
         thread::spawn(move || {
-            let outcome = job.run(list_gpus);
+            let on_arrival = |time| {
+                if let Some(id) = job.waiter {
+                    let _ = outbox.send(Message::Arrived(id, time));
+                }
+            };
+            let outcome = job.run(list_gpus, on_arrival);
             let _ = outbox.send(Message::Done(Box::new((job, outcome))));
         });
     }

@@ -46,6 +46,8 @@ pub struct Session {
     /// The size that the image will have, once a check has surveyed the memory.
     surveyed_bytes: Option<u64>,
     has_tried_the_lock: bool,
+    /// Whether the process has filled some spare room. Further room then goes to the keeper at once.
+    has_filled: bool,
     /// Whether the scratch memory of the copy waits for other processes' resumes.
     waits_for_resumes: bool,
     /// When the latest of `phases` ended.
@@ -74,6 +76,7 @@ impl Session {
             is_suspend: goal >= Stage::Released,
             surveyed_bytes: None,
             has_tried_the_lock: false,
+            has_filled: false,
             waits_for_resumes: false,
             clock: Instant::now(),
             phases: Vec::new(),
@@ -258,8 +261,14 @@ impl Session {
         if target < self.machine.stage {
             self.walk(target, device_map)?;
         }
+        let Lifecycle { memory, progress, .. } = self.lifecycle;
+        if brings_memory && self.has_filled && self.machine.stage == Stage::Unmapping {
+            self.timed(Phase::CopyIn, |session| {
+                session.machine.saved.take_room(spare, &progress.copied_bytes)
+            })?;
+        }
         if brings_memory && spare.fill && self.machine.stage == Stage::Released {
-            let Lifecycle { memory, progress, .. } = self.lifecycle;
+            self.has_filled = true;
             self.show(State::Resuming);
             self.machine.stage = Stage::Unmapping;
             self.timed(Phase::CopyIn, |session| {

@@ -43,7 +43,7 @@ impl KeeperUploads {
         let Some(keeper) = self.client else { return };
         for saved in devices.values_mut() {
             let gpu = saved.gpu.moved_by(device_map);
-            saved.request_upload(keeper, gpu, spare.on(gpu));
+            saved.request_upload(keeper, gpu, spare.on(gpu), false);
         }
     }
 

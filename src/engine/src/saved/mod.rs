@@ -4,6 +4,7 @@ pub(crate) mod borrowings;
 mod discards;
 pub(crate) mod footprint;
 pub(crate) mod host_blocks;
+mod incoming;
 mod keeper_uploads;
 mod kernel_cache;
 mod retention;

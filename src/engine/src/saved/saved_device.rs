@@ -4,17 +4,19 @@
 use crate::{
     Cause,
     block::Block,
-    saved::retention::{Resident, retain},
+    saved::{
+        incoming::Incoming,
+        retention::{Resident, retain},
+    },
 };
 use gpuckpt_cuda::{CallError, Code, Driver, Uuid};
 use gpuckpt_protocol::WHOLE_SHARE;
 use gpuckpt_transfer::{
     Buffers, Delivery, Keeper, Traffic, Transfer, UploadRequest,
-    timeline::{self, Running, Track},
+    timeline::{self, Track},
 };
 use parking_lot::Mutex;
 use std::{
-    os::fd::AsFd,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
@@ -26,13 +28,6 @@ const KEEPERS_END: Duration = Duration::from_secs(5);
 const SPARSE: usize = 16;
 const RETRY: Duration = Duration::from_millis(10);
 
-/// An upload by the keeper, with the places of its blocks.
-struct Pending {
-    places: Vec<usize>,
-    delivery: Box<dyn Delivery>,
-    event: Running,
-}
-
 pub(crate) struct SavedDevice {
     /// In the order of their windows.
     pub blocks: Vec<Block>,
@@ -43,7 +38,10 @@ pub(crate) struct SavedDevice {
     pub keepers_answer: Option<Result<(), String>>,
     /// Uploads whose memory the keeper may still be letting go of.
     pub delivered: Vec<Box<dyn Delivery>>,
-    pending: Option<Pending>,
+    /// The upload whose blocks are not imported yet.
+    pending: Option<Incoming>,
+    /// The uploads whose blocks are imported, and which the keeper may still be filling.
+    filling: Vec<Incoming>,
     /// Until when the GPU may be full of a failed keeper's memory.
     crowded_until: Option<Instant>,
     /// That of the blocks that are back.
@@ -52,7 +50,8 @@ pub(crate) struct SavedDevice {
 
 impl SavedDevice {
     pub fn new(blocks: Vec<Block>, transfer: Transfer, buffers: Buffers, gpu: Uuid) -> Self {
-        let (keepers_answer, delivered, pending, crowded_until, traffic) = Default::default();
+        let (keepers_answer, delivered, pending, filling, crowded_until, traffic) =
+            Default::default();
         Self {
             blocks,
             transfer,
@@ -61,6 +60,7 @@ impl SavedDevice {
             keepers_answer,
             delivered,
             pending,
+            filling,
             crowded_until,
             traffic,
         }
@@ -75,12 +75,13 @@ impl SavedDevice {
     }
 
     pub fn filled_bytes(&self) -> u64 {
-        self.traffic.raw
+        self.traffic.raw + self.filling.iter().map(|upload| upload.counted).sum::<u64>()
     }
 
     /// Shows the image to the keeper, or books a file's upload.
     pub fn offer(&mut self, keeper: &dyn Keeper, restore_bytes: u64) {
-        let request = self.request_for(&self.choose(u64::MAX, Block::suits_the_keeper), self.gpu);
+        let request =
+            self.request_for(&self.choose(u64::MAX, Block::suits_the_keeper), self.gpu, false);
         self.keepers_answer = match (self.buffers.store.file(), self.buffers.store.shared()) {
             (Some(_), _) if self.buffers.store.is_unlinked() => None,
             (Some(file), _) => keeper.book(&request, file, restore_bytes).err().map(Err),
@@ -97,19 +98,20 @@ impl SavedDevice {
         }
         if self.pending.is_none() && self.buffers.store.file().is_some() {
             let places = self.choose(u64::MAX, Block::suits_the_keeper);
-            self.pending = self.start(places, self.gpu, |request| keeper.claim(request)).ok();
+            self.pending =
+                self.start(places, self.gpu, false, |request| keeper.claim(request)).ok();
         }
         keeper.free_bytes(&self.gpu.to_string()).map_err(|why| self.give_up_the_keeper(why)).ok()?
     }
 
     /// Has the keeper begin on the blocks that it can bring to `gpu`, up to `limit` bytes in all.
-    pub fn request_upload(&mut self, keeper: &dyn Keeper, gpu: Uuid, limit: u64) {
+    pub fn request_upload(&mut self, keeper: &dyn Keeper, gpu: Uuid, limit: u64, by_kernel: bool) {
         if let Some(elsewhere) = self.pending.take_if(|it| it.delivery.gpu() != gpu.to_string()) {
             elsewhere.delivery.end();
         }
         let places = self.choose(limit, |block| block.suits_the_keeper() && block.is_released());
         if self.pending.is_none() && !places.is_empty() && !self.has_given_up() {
-            match self.start(places, gpu, |request| keeper.request(request)) {
+            match self.start(places, gpu, by_kernel, |request| keeper.request(request)) {
                 Ok(pending) => self.pending = Some(pending),
                 Err(why) => self.give_up_the_keeper(why),
             }
@@ -118,8 +120,8 @@ impl SavedDevice {
 
     /// Ends the keeper's uploads, and waits until the keeper holds none of their memory.
     pub fn end_uploads(&mut self) {
-        let pending = self.pending.take().map(|pending| pending.delivery);
-        pending.into_iter().chain(self.delivered.drain(..)).for_each(Delivery::end);
+        let open = self.pending.take().into_iter().chain(self.filling.drain(..));
+        open.map(|upload| upload.delivery).chain(self.delivered.drain(..)).for_each(Delivery::end);
     }
 
     /// Notes that every block has the bytes that the image has.
@@ -156,6 +158,12 @@ impl SavedDevice {
         Ok(())
     }
 
+    /// Has the keeper begin on further blocks that fit in `room`, and maps them without waiting for their bytes.
+    pub fn take_room(&mut self, keeper: &dyn Keeper, room: u64, copied: &AtomicU64) {
+        self.request_upload(keeper, self.gpu, room.saturating_add(self.taken_bytes()), true);
+        self.import(copied);
+    }
+
     /// Brings blocks back, up to `limit` bytes in all.
     pub fn fill(
         &mut self,
@@ -166,10 +174,12 @@ impl SavedDevice {
         // What was requested before the driver's restore had to leave room for that.
         for _ in 0..2 {
             if let Some(keeper) = keeper {
-                self.request_upload(keeper, self.gpu, limit);
+                // Under a limit another process is saving its memory, and needs the GPU for its own kernels.
+                self.request_upload(keeper, self.gpu, limit, limit == u64::MAX);
             }
-            self.collect(copied);
+            self.import(copied);
         }
+        self.await_uploads(copied);
         let (mut places, driver) = (self.choose(limit, |_| true), self.transfer.driver);
         if places.is_empty() {
             return Ok(());
@@ -226,7 +236,7 @@ impl SavedDevice {
     /// The places of the `wanted` blocks that are not filled, and that fit in `limit` beside the rest.
     /// The sparse ones come last, so that the link is busy from the start and under a short limit.
     fn choose(&self, limit: u64, wanted: impl Fn(&Block) -> bool) -> Vec<usize> {
-        let mut room = limit.saturating_sub(self.traffic.raw);
+        let mut room = limit.saturating_sub(self.taken_bytes());
         let fits = |(_, block): &(usize, &Block)| {
             let left = room.checked_sub(block.window().len as u64);
             left.filter(|_| !block.is_filled && wanted(block))
@@ -238,53 +248,69 @@ impl SavedDevice {
         blocks.into_iter().filter(fits).map(|(place, _)| place).collect()
     }
 
-    fn request_for(&self, places: &[usize], gpu: Uuid) -> UploadRequest {
+    /// The size of the blocks that are back, or that the keeper is filling.
+    fn taken_bytes(&self) -> u64 {
+        let filling = self.filling.iter().flat_map(|upload| &upload.places);
+        self.traffic.raw + filling.map(|&place| self.blocks[place].window().len as u64).sum::<u64>()
+    }
+
+    fn request_for(&self, places: &[usize], gpu: Uuid, by_kernel: bool) -> UploadRequest {
         let blocks = places.iter().map(|&place| self.blocks[place].shape()).collect();
-        UploadRequest { image: self.buffers.store.id(), gpu: gpu.to_string(), blocks }
+        UploadRequest { image: self.buffers.store.id(), gpu: gpu.to_string(), blocks, by_kernel }
     }
 
     fn start(
         &self,
         places: Vec<usize>,
         gpu: Uuid,
+        by_kernel: bool,
         ask: impl FnOnce(&UploadRequest) -> Result<Box<dyn Delivery>, String>,
-    ) -> Result<Pending, String> {
+    ) -> Result<Incoming, String> {
         let event = timeline::begin(Track::Keeper(self.transfer.device), "order", 0);
-        ask(&self.request_for(&places, gpu)).map(|delivery| Pending { places, delivery, event })
+        let (began, delivery) = (Instant::now(), ask(&self.request_for(&places, gpu, by_kernel))?);
+        Ok(Incoming::new(places, delivery, event, began))
     }
 
-    fn collect(&mut self, copied: &AtomicU64) {
-        let Some(Pending { places, mut delivery, event }) = self.pending.take() else { return };
-        let (driver, mut counted) = (self.transfer.driver, 0);
-        let mut blocks = places.iter();
-        let imported = driver.in_context(self.transfer.context, || {
-            loop {
-                let batch = delivery.next().map_err(Cause::Keeper)?;
-                for (descriptor, &place) in batch.descriptors.iter().zip(&mut blocks) {
-                    self.blocks[place].import(driver, descriptor.as_fd())?;
-                }
-                copied.fetch_add(batch.copied.saturating_sub(counted), Relaxed);
-                counted = counted.max(batch.copied);
-                match batch.done {
-                    Some(traffic) if blocks.len() == 0 => return Ok(traffic),
-                    Some(_) => return Err(Cause::Keeper("it has left blocks out".into())),
-                    None => {}
-                }
+    fn import(&mut self, copied: &AtomicU64) {
+        let Some(mut upload) = self.pending.take() else { return };
+        let driver = self.transfer.driver;
+        let import = || upload.import(driver, &mut self.blocks, copied);
+        match driver.in_context(self.transfer.context, import) {
+            Ok(()) => self.filling.push(upload),
+            Err(error) => self.abandon(upload, &error, copied),
+        }
+    }
+
+    fn await_uploads(&mut self, copied: &AtomicU64) {
+        let mut busy_until = None;
+        for mut upload in std::mem::take(&mut self.filling) {
+            // A keeper that hangs is waited for only once.
+            if self.has_given_up() {
+                copied.fetch_sub(upload.counted, Relaxed);
+                continue;
             }
-        });
-        match imported {
-            Ok(traffic) => {
-                event.end_after(traffic.keeper_time, traffic.sent);
-                self.note_filled(&places, traffic);
-                self.delivered.push(delivery);
-                self.keepers_answer = Some(Ok(()));
-            }
-            Err(error) => {
-                copied.fetch_sub(counted, Relaxed);
-                delivery.end();
-                self.give_up_the_keeper(error.to_string());
+            match upload.await_copies(copied) {
+                Ok(traffic) => {
+                    upload.event.end_after(traffic.keeper_time, traffic.sent);
+                    // The time in which uploads overlap counts once.
+                    let start = upload.began.max(busy_until.unwrap_or(upload.began));
+                    let end = *busy_until.insert(start.max(upload.began + traffic.keeper_time));
+                    self.note_filled(
+                        &upload.places,
+                        Traffic { keeper_time: end - start, ..traffic },
+                    );
+                    self.delivered.push(upload.delivery);
+                    self.keepers_answer = Some(Ok(()));
+                }
+                Err(error) => self.abandon(upload, &error, copied),
             }
         }
+    }
+
+    fn abandon(&mut self, upload: Incoming, error: &Cause, copied: &AtomicU64) {
+        copied.fetch_sub(upload.counted, Relaxed);
+        upload.delivery.end();
+        self.give_up_the_keeper(error.to_string());
     }
 
     fn has_given_up(&self) -> bool {

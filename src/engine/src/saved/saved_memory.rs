@@ -223,6 +223,15 @@ impl SavedMemory {
         })
     }
 
+    /// Has the keeper, if there is one, begin on further blocks that fit in the spare room.
+    pub fn take_room(&mut self, spare: &Spare, copied: &AtomicU64) -> Result<(), Cause> {
+        let Some(keeper) = self.keeper.client else { return Ok(()) };
+        self.each_device(|saved| {
+            saved.take_room(keeper, spare.on(saved.gpu), copied);
+            Ok(())
+        })
+    }
+
     /// Brings back whatever is not back yet.
     pub fn restore(&mut self, memory: &Memory, copied: &AtomicU64) -> Result<(), Cause> {
         self.fill(memory, None, copied)?;

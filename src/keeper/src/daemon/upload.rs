@@ -102,7 +102,8 @@ impl Upload {
             side_by_side((0..traffic.streams).collect(), |number| {
                 driver.in_context(*context, || {
                     let direct = Direct::new(driver, &*image.bytes, SharedBuffer::PIECE)?;
-                    feed.staged(direct, staging.at(number * CHUNK), |end| {
+                    let by_kernel = self.request.by_kernel && number == 0;
+                    feed.staged(direct, staging.at(number * CHUNK), by_kernel, |end| {
                         self.check_is_wanted().and_then(|()| Ok(image.pin(end, || true)?))
                     })
                 })
