@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,8 +45,13 @@ def restores(folder: Path, is_contained: bool, *flags: str) -> Json:
                 time.sleep(0.005)
             if not started.exists() or outcome not in log.read_text():
                 raise RuntimeError(f"the log lacks {outcome!r}: {log.read_text()[-4000:]}")
-            with namespaces.network_of(process.pid):
-                yield
+            try:
+                with namespaces.network_of(process.pid):
+                    yield
+            except BaseException:
+                waited = time.time() - started.stat().st_mtime
+                print(f"{waited:.1f} s after its start: {log.read_text()[-4000:]}", file=sys.stderr)
+                raise
 
     with serving("saved "):
         probe, samples = Probe(client), []
