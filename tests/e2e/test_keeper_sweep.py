@@ -56,14 +56,6 @@ def test_each_driver_call_of_the_keeper_strikes_in_turn(scene, action):
     assert {"fail": "the keeper's upload failed", "kill": "the keeper has gone"}[action] in causes
 
 
-@pytest.mark.parametrize("flags", [[], ["--keep-context"]])
-def test_a_kernel_uploads_only_where_no_restore_runs_beside_it(scene, flags):
-    scene.trap.write_text("cuMemHostGetDevicePointer_v2 1 fail")
-    cycle(scene.app, *flags)
-    assert status(scene.app)["keeper"]["in_use"] == scene.trap.exists() == (not flags)
-    assert scene.is_whole()
-
-
 def test_a_keeper_that_is_stopped_in_mid_upload_can_no_longer_touch_the_memory(scene):
     gpuckpt("suspend", scene.app.pid)
     scene.trap.write_text("cuMemcpyHtoDAsync_v2 1 stop")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import resource
+import select
 import signal
 import sys
 import time
@@ -288,22 +289,35 @@ def test_contexts_that_fit_without_their_stacks_stay_on_the_gpu(serve, fill_gpu)
     assert set(rotate(serve, fill_gpu, 64 + 48 + 128 + 3 * 32 + 128 + 64 + 16)) == {"context_kept"}
 
 
-def test_a_model_answers_before_the_leavers_context_has_gone(serve, fill_gpu, tmp_path):
+def test_a_model_answers_while_the_leaver_waits_for_the_keeper(serve, fill_gpu):
+    fill_gpu(leave=(200 + 2 * 64 + 128 + 64 + 16) * MiB)
+    router = serve({"a": LARGE, "b": {**LARGE, "env": {"GPUCKPT_KEEPER": "0"}}})
+    for model in "ba":
+        ask(router, model)
+    leaver, keeper = workloads()["a"]["pid"], gpuckpt("keeper", "status")["pid"]
+    os.kill(keeper, signal.SIGSTOP)
+    try:
+        assert router.post({"model": "b", "on_gpu": False})[0] == 200
+        assert gpuckpt("status", leaver)["state"] == "suspending"
+    finally:
+        os.kill(keeper, signal.SIGCONT)
+    assert ask(router, "b") and ask(router, "a")
+
+
+def test_no_request_enters_a_model_that_a_failure_could_send_back(serve, fill_gpu, tmp_path):
     # Beside one model and the keeper, a second context fits only by taking the headroom.
     fill_gpu(leave=(200 + 64 + 128 + 64 + 16) * MiB)
     router = serve({"a": LARGE, "b": LARGE}, {"SIMCUDA_TRAP": (trap := tmp_path / "trap")})
     for model in "ba":
         ask(router, model)
-    leaver = workloads()["a"]["pid"]
+    leaver, arrival = (workloads()[name]["pid"] for name in "ab")
     trap.write_text("cuCheckpointProcessCheckpoint 1 stop")
-    # A token on the GPU allocates, and an allocation does wait for the headroom.
-    assert router.post({"model": "b", "on_gpu": False})[0] == 200
+    request = router.send({"model": "b", "on_gpu": False})
     eventually(lambda: ") T " in Path(f"/proc/{leaver}/stat").read_text())
+    assert gpuckpt("status", arrival)["state"] == "running"
+    assert select.select([request.sock], [], [], 0.3)[0] == []
     os.kill(leaver, signal.SIGCONT)
-    eventually(lambda: workloads()["a"]["tier"] == "on_host")
-    moves = [(move["name"], move["to"]) for move in gpuckpt("top")["moves"][-3:]]
-    assert moves == [("a", "running"), ("a", "on_host"), ("b", "running")]
-    assert workloads()["a"]["last_error"] is None
+    assert request.getresponse().status == 200
 
 
 def test_a_model_takes_requests_again_once_nobody_waits_for_its_room(serve):

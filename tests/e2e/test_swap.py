@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.sharing import Pair
-from tests.support import UNKNOWN, eventually, failing, intact, leave_free, sim, status, survived
+from tests.support import eventually, failing, intact, leave_free, sim, status, survived
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
 from tools.devkit.product import gpuckpt
@@ -67,48 +67,6 @@ def test_the_copies_overlap_as_far_as_the_room_goes(two, fill_gpu, begin):
     here(sim, "Pause", "cuMemcpyDtoHAsync_v2", 0)
     assert command.wait() == 0 and "swapped in" in command.stdout.read()
     assert intact(away, away.buffers)
-
-
-@pytest.mark.sim
-@pytest.mark.parametrize("mishap", [None, "keeper dies", "keeper stops", "unmap fails"])
-def test_the_keeper_takes_the_room_as_it_comes_free(start_keeper, start, fill_gpu, begin, mishap):
-    keeper = start_keeper()
-    away, here = (start(GPUCKPT_KEEPER=1, GPUCKPT_STREAMS=2) for _ in range(2))
-    away.buffers = away(lambda cu: cu.filled(*[BLOCK] * 8, seed=100))
-    gpuckpt("suspend", away.pid, "--keep-context")
-    here.buffers = here(Cuda.filled, *[BLOCK] * 8)
-    leave_free(fill_gpu, here, 100 * MiB)
-    here(sim, "Pause", "cuMemUnmap", 3)
-    if mishap == "unmap fails":
-        here(sim, "Fail", "cuMemUnmap", 8, UNKNOWN)
-    imports = away(sim, "Calls", "cuMemImportFromShareableHandle")
-    command = begin("swap", here.pid, away.pid, "--keep-context")
-    for released in (2, 5):
-        eventually(
-            lambda blocks=released: (
-                away(sim, "Calls", "cuMemImportFromShareableHandle") == imports + blocks
-            )
-        )
-        assert status(here)["phase"] == "unmap"
-        here(sim, "Pause", "cuMemUnmap", 3)
-    if mishap in ("keeper dies", "keeper stops"):
-        keeper.process.send_signal(signal.SIGKILL if mishap == "keeper dies" else signal.SIGSTOP)
-    here(sim, "Pause", "cuMemUnmap", 0)
-    code = command.wait()
-    if mishap == "keeper stops":
-        # It holds the room of what it has not finished, so the swap may have failed.
-        keeper.process.send_signal(signal.SIGCONT)
-        gpuckpt("resume", away.pid, "--wait", "20s")
-    elif mishap == "unmap fails":
-        assert code == 1 and states(here, away) == ["running", "suspended"]
-        gpuckpt("swap", here.pid, away.pid, "--keep-context")
-    else:
-        back = status(away)["last_resume"]
-        assert code == 0 and back["keeper_seconds"] <= back["seconds"]
-        assert (back["keeper_bytes"] == 8 * BLOCK) == (not mishap)
-    assert intact(away, away.buffers)
-    gpuckpt("swap", away.pid, here.pid)
-    assert intact(here, here.buffers)
 
 
 @pytest.mark.sim

@@ -40,7 +40,8 @@ pub struct Swapped {
     pub arrived_at: Instant,
 }
 
-/// Suspends one group and resumes the other. `on_arrival` is called once that runs.
+/// Suspends one group and resumes the other. `on_arrival` is called once that runs and no failure can send
+/// it back. The leavers then still have to show their images to the keeper.
 pub fn swap(
     out: &Side,
     back: &Side,
@@ -65,14 +66,12 @@ pub fn swap(
     }
     let arrived = arriving.group.leave(exchanged);
     let result = match &arrived {
-        Ok(_) => {
-            on_arrival();
-            leaving.leave_the_gpu().map_err(|it| send_away_again(it, &before, list_gpus))
-        }
+        Ok(_) => leaving.leave_the_gpu().map_err(|it| send_away_again(it, &before, list_gpus)),
         Err(failure) => Err(failure.clone()),
     };
-    if result.is_err() {
-        leaving.undo(|this| this.up(&[]));
+    match result {
+        Ok(()) => on_arrival(),
+        Err(_) => leaving.undo(|this| this.up(&[])),
     }
     let left = leaving.group.leave(result)?;
     Ok(Swapped { statuses: [left, arrived?], arrived_at })

@@ -151,8 +151,8 @@ impl Delivery for Arrival {
         self.line.send(&Request::Next, &[]).map(|()| batch)
     }
 
-    fn end(self: Box<Self>) {
-        self.line.finish();
+    fn end(self: Box<Self>) -> bool {
+        self.line.finish()
     }
 }
 

@@ -70,15 +70,20 @@ impl Line {
         next.is_ok_and(|(_, len)| len == 0)
     }
 
-    /// Says that nothing more comes, and waits for the other end to close.
-    pub fn finish(&self) {
+    /// Says that nothing more comes, and goes on as [`Self::discard_the_rest`].
+    pub fn finish(&self) -> bool {
         let _ = self.stream.shutdown(Shutdown::Write);
-        self.discard_the_rest();
+        self.discard_the_rest()
     }
 
-    pub fn discard_the_rest(&self) {
-        let next = || wire::receive(&self.stream, &mut Vec::new(), &mut Vec::new());
-        while matches!(next(), Ok(1..) | Err(Errno::INTR)) {}
+    /// Waits for the other end to close. Returns false if the patience has ended first.
+    pub fn discard_the_rest(&self) -> bool {
+        loop {
+            match wire::receive(&self.stream, &mut Vec::new(), &mut Vec::new()) {
+                Ok(1..) | Err(Errno::INTR) => {}
+                last => return last != Err(Errno::AGAIN),
+            }
+        }
     }
 
     fn explain(&self, errno: Errno) -> String {

@@ -68,8 +68,8 @@ pub trait Delivery: Send {
     fn gpu(&self) -> &str;
     /// Waits for the next batch, and fails if the keeper does not get on.
     fn next(&mut self) -> Result<BlockBatch, String>;
-    /// Ends it, and waits until the keeper holds none of the memory.
-    fn end(self: Box<Self>);
+    /// Ends it, and waits until the keeper holds none of the memory. Returns false if the keeper is silent.
+    fn end(self: Box<Self>) -> bool;
 }
 
 /// Reaches the keeper. An error's text says why it does not help.

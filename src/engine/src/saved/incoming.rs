@@ -68,3 +68,8 @@ impl Incoming {
         Ok(batch.descriptors)
     }
 }
+
+/// Ends the uploads, and waits until the keeper holds none of their memory. One that is silent is waited for once.
+pub(super) fn end_all(mut deliveries: impl Iterator<Item = Box<dyn Delivery>>) {
+    deliveries.all(Delivery::end);
+}

@@ -2,7 +2,7 @@
 
 use crate::{
     Spare,
-    saved::{footprint::Footprint, saved_device::SavedDevice},
+    saved::{footprint::Footprint, incoming::end_all, saved_device::SavedDevice},
 };
 use gpuckpt_cuda::{Device, GpuPair};
 use gpuckpt_transfer::{Delivery, Keeper};
@@ -61,7 +61,7 @@ impl KeeperUploads {
 
     /// Waits until the keeper holds none of the memory of the last cycle.
     pub fn end_earlier_uploads(&mut self) {
-        self.earlier.drain(..).for_each(Delivery::end);
+        end_all(self.earlier.drain(..));
     }
 
     fn note_answer(&mut self, devices: &mut Devices) {

@@ -5,7 +5,7 @@ use crate::{
     Cause,
     block::Block,
     saved::{
-        incoming::Incoming,
+        incoming::{Incoming, end_all},
         retention::{Resident, retain},
     },
 };
@@ -121,7 +121,7 @@ impl SavedDevice {
     /// Ends the keeper's uploads, and waits until the keeper holds none of their memory.
     pub fn end_uploads(&mut self) {
         let open = self.pending.take().into_iter().chain(self.filling.drain(..));
-        open.map(|upload| upload.delivery).chain(self.delivered.drain(..)).for_each(Delivery::end);
+        end_all(open.map(|upload| upload.delivery).chain(self.delivered.drain(..)));
     }
 
     /// Notes that every block has the bytes that the image has.
@@ -142,6 +142,8 @@ impl SavedDevice {
 
     /// Releases the blocks that are still on the GPU, but for a `share` of all, in millionths.
     pub fn release(&mut self, driver: &Driver, share: u64) -> Result<(), CallError> {
+        // An upload that outlived a failed release would have its blocks count as filled.
+        self.delivered.extend(self.filling.drain(..).map(|upload| upload.delivery));
         let size = |block: &Block| block.window().len as u64;
         let all: u64 = self.blocks.iter().map(size).sum();
         // Another process could write to a shared block, and the image would not have that.
@@ -158,7 +160,8 @@ impl SavedDevice {
         Ok(())
     }
 
-    /// Has the keeper begin on further blocks that fit in `room`, and maps them without waiting for their bytes.
+    /// Has the keeper begin on further blocks in `room` that has just been released, and maps them without
+    /// waiting for their bytes.
     pub fn take_room(&mut self, keeper: &dyn Keeper, room: u64, copied: &AtomicU64) {
         self.request_upload(keeper, self.gpu, room.saturating_add(self.taken_bytes()), true);
         self.import(copied);
@@ -174,8 +177,7 @@ impl SavedDevice {
         // What was requested before the driver's restore had to leave room for that.
         for _ in 0..2 {
             if let Some(keeper) = keeper {
-                // Under a limit another process is saving its memory, and needs the GPU for its own kernels.
-                self.request_upload(keeper, self.gpu, limit, limit == u64::MAX);
+                self.request_upload(keeper, self.gpu, limit, false);
             }
             self.import(copied);
         }
@@ -282,10 +284,10 @@ impl SavedDevice {
     }
 
     fn await_uploads(&mut self, copied: &AtomicU64) {
-        let mut busy_until = None;
+        let (mut busy_until, mut has_failed) = (None, false);
         for mut upload in std::mem::take(&mut self.filling) {
             // A keeper that hangs is waited for only once.
-            if self.has_given_up() {
+            if has_failed {
                 copied.fetch_sub(upload.counted, Relaxed);
                 continue;
             }
@@ -300,9 +302,12 @@ impl SavedDevice {
                         Traffic { keeper_time: end - start, ..traffic },
                     );
                     self.delivered.push(upload.delivery);
-                    self.keepers_answer = Some(Ok(()));
+                    self.keepers_answer.get_or_insert(Ok(()));
                 }
-                Err(error) => self.abandon(upload, &error, copied),
+                Err(error) => {
+                    has_failed = true;
+                    self.abandon(upload, &error, copied);
+                }
             }
         }
     }
