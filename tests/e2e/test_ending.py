@@ -9,6 +9,7 @@ import time
 import pytest
 
 from tests.support import DEINITIALIZED, cycle, eventually, sim, status
+from tools.devkit.cuda import MiB
 from tools.devkit.product import COMMAND, gpuckpt
 
 PYTHON = """
@@ -133,3 +134,50 @@ def test_the_applications_handlers_are_its_own_again_after_a_resume(app):
     before = app(handler)
     cycle(app, "--keep-context")
     assert app(handler) == before > 1
+
+
+def take_all(cu):
+    for size in (256 * MiB, 16 * MiB):
+        while not cu.code("cuMemAlloc_v2", ctypes.byref(ctypes.c_uint64()), size):
+            pass
+
+
+@pytest.fixture
+def moved_off(daemon, spawn, sharer, fill_gpu, on_gpu):
+    """Starts a sharing program, and another that takes the whole GPU from it. Returns both."""
+
+    def moved_off(*command):
+        fill_gpu(leave=(4096 if on_gpu else 400) * MiB)
+        program = spawn(COMMAND, "run", "--", *command, preload=False, GPUCKPT_SHARE=1)
+        assert program.stdout.readline() == "ready\n"
+        (taker := sharer("taker"))(take_all)
+        assert status(program)["state"] == "suspended"
+        return program, taker
+
+    return moved_off
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("how", [None, signal.SIGTERM], ids=["returns", "signal"])
+@pytest.mark.parametrize("mode", ["atexit", "destructor"])
+def test_a_sharing_program_gets_its_turn_to_end_in(moved_off, mode, how):
+    program, _ = moved_off(sys.executable, "-c", PYTHON, mode)
+    assert end(program, how) == (7, [0, 0])
+
+
+@pytest.mark.sim
+def test_a_sharing_program_that_ends_waits_for_a_daemon_that_restarts(moved_off, daemon):
+    program, _ = moved_off(sys.executable, "-c", PYTHON, "atexit")
+    daemon.kill()
+    program.stdin.close()
+    eventually(lambda: "are free" in (status(program)["last_error"] or ""))
+    daemon.start()
+    assert end(program, None) == (7, [0, 0])
+
+
+@pytest.mark.sim
+def test_a_sharing_program_ends_at_once_if_nobody_can_make_room(moved_off, fill_gpu):
+    program, taker = moved_off(sys.executable, "-c", PYTHON, "atexit")
+    taker.process.kill()
+    fill_gpu()
+    assert end(program, None) == (7, [DEINITIALIZED] * 2)

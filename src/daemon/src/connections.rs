@@ -37,7 +37,7 @@ const MAX_DRAIN: Duration = Duration::from_secs(3600);
 /// What a connection means for the scheduler.
 pub enum Event {
     Registered(Identity, Box<Member>),
-    /// A `Room`, `Wake` or `Free` of the process with this pid.
+    /// A `Room`, `Wake`, `WakeToEnd` or `Free` of the process with this pid.
     Asked(u32, Call, Arc<Channel>),
     Leased(Lease),
     Busy(bool),
@@ -132,7 +132,7 @@ impl<F: Fn(ConnectionId, Event) + Sync> Connections<F> {
                 link.send(&Notice::Connection(()), Some(socket.as_fd()))?;
                 channel.send(&Notice::Granted(()), None)?;
             }
-            Call::Room { .. } | Call::Wake | Call::Free { .. } => {
+            Call::Room { .. } | Call::Wake | Call::WakeToEnd | Call::Free { .. } => {
                 // Without an answer, the process takes the daemon to be restarting, and asks again.
                 if self.link_of(name_of(pid)?).is_some() {
                     (self.tell)(id, Event::Asked(pid, call, channel.clone()));

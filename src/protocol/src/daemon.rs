@@ -44,6 +44,8 @@ pub enum Call {
     },
     /// Bring the caller's workload back.
     Wake,
+    /// The same for a caller that is ending. It is refused where an allocation would be, and does not wait for ever.
+    WakeToEnd,
     /// Say what would be free if the other sharing workloads left a GPU.
     Free {
         /// The GPU's UUID.

@@ -257,7 +257,7 @@ impl Scheduler {
                 Call::Room { gpu, bytes, .. } => {
                     Some(Allocation { gpu: gpu.clone(), bytes: *bytes })
                 }
-                Call::Wake => None,
+                Call::Wake | Call::WakeToEnd => None,
                 _ => return None,
             };
             let (failures, waited) = (ticket.failures, ticket.since.elapsed());
@@ -355,7 +355,8 @@ impl Scheduler {
             }
             Some((of, _)) => {
                 self.tickets.entry(id).and_modify(|ticket| {
-                    let is_own = Some(of) == workload && ticket.call == Call::Wake;
+                    let is_own =
+                        Some(of) == workload && matches!(ticket.call, Call::Wake | Call::WakeToEnd);
                     ticket.failures += u32::from(is_own);
                     let pause = if is_own { pause_after(ticket.failures, time) } else { RETRY };
                     ticket.not_before = Instant::now() + pause;

@@ -122,7 +122,7 @@ impl Scheduler {
             }
             (Some(workload), ..)
                 if self.records[&workload].is_managed() || self.resumes_itself(id) => {}
-            (Some(_), Some(_), Call::Wake) => {
+            (Some(_), Some(_), Call::Wake | Call::WakeToEnd) => {
                 self.answer(id, &Notice::Refused("it was suspended by hand".into()))
             }
             _ => _ = self.tickets.entry(id).and_modify(|ticket| ticket.reason = "a resume by hand"),
@@ -179,13 +179,15 @@ impl Scheduler {
         let is_overdue =
             is_retry || ticket.stuck_since.is_some_and(|since| since.elapsed() >= STUCK_LIMIT);
         let (is_due, is_lease) = (Instant::now() >= ticket.not_before, ticket.pid.is_none());
+        // A driver call that wakes a process has no way to fail.
+        let can_fail = is_lease || ticket.call != Call::Wake;
         let (why, gives_up) = match decision {
             Decision::Never => {
                 ("memory that no sharing workload holds", is_overdue || (is_hopeless && !is_lease))
             }
             Decision::Stuck => ("a workload that cannot be moved", is_overdue),
             // The contexts were smaller than they might have been. It holds nobody up between its tries.
-            Decision::Go(_) if is_failing && (!is_due || (is_overdue && is_lease)) => {
+            Decision::Go(_) if is_failing && (!is_due || (is_overdue && can_fail)) => {
                 ("memory that no sharing workload holds", is_overdue)
             }
             decision => {
@@ -203,8 +205,7 @@ impl Scheduler {
                 };
             }
         };
-        // A call that wakes a process has no way to fail.
-        if gives_up && is_certain && (waiter.allocation.is_some() || is_lease) {
+        if gives_up && is_certain && can_fail {
             if is_overdue && !is_retry {
                 self.records
                     .entry(waiter.workload)

@@ -43,7 +43,7 @@ pub fn ask(call: &Call) -> Option<Notice> {
 }
 
 /// The same, but it waits for a daemon that is being restarted. A whole cycle can pass meanwhile.
-fn insist(call: &Call) -> Result<Option<Notice>, Code> {
+pub fn insist(call: &Call) -> Result<Option<Notice>, Code> {
     let settings = settings::get();
     let wait = || {
         let mut missed_since = None;

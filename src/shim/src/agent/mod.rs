@@ -5,6 +5,7 @@ pub(crate) mod commands;
 pub(crate) mod daemon;
 pub(crate) mod descriptors;
 mod hand_over;
+mod last_resume;
 mod member;
 pub(crate) mod ownership;
 pub(crate) mod report;

@@ -4,7 +4,7 @@ use crate::{
     agent::{
         commands::{self, Commands},
         daemon::{ByTheDaemon, LINK},
-        report,
+        last_resume,
         restores::LockFiles,
         sharing::Sockets,
         spare_descriptors::Lease,
@@ -24,7 +24,6 @@ use gpuckpt_cuda::Driver;
 use gpuckpt_engine::{Lifecycle, Memory, RoomMaker};
 use gpuckpt_host::CONTROL_THREAD;
 use gpuckpt_keeper::KeeperEndpoint;
-use gpuckpt_protocol::{Request, State};
 use gpuckpt_transfer::Keeper;
 use std::{
     io,
@@ -102,25 +101,8 @@ fn act_on_signals() {
                 (Err(_), None) => {}
             },
             Event::Relayed { root, request } => commands::for_signal(&request, Some(root)),
-            Event::Ending { is_certain } => make_way(is_certain),
+            Event::Ending { is_certain } => last_resume::make_way(is_certain),
         });
-    }
-}
-
-/// Resumes the process. If that fails and the end `is_certain`, its driver calls fail from now on.
-fn make_way(is_certain: bool) {
-    // It must not give up on a suspend that is under way.
-    let resume = Request::resume(Some(u64::MAX));
-    // A gate that was closed only for tidying has opened by itself.
-    if let Some(runtime) = runtime::get()
-        && runtime.lifecycle.status().state != State::Running
-        && commands::on_itself(&resume).is_err()
-        && is_certain
-        && report::current(runtime).state == State::Suspended
-    {
-        tracing::warn!("the process is ending, so its CUDA calls now fail as deinitialised");
-        gate::refuse();
-        runtime.memory.refuse_waiting_calls();
     }
 }
 

@@ -7,7 +7,7 @@ use crate::{
     base::{contained, next::real_dlsym, signal_name::Signal, spawn},
     callbacks,
     gate::state,
-    runtime,
+    runtime, settings,
     signals::{
         actions::{Handler, real_sigaction},
         events,
@@ -26,6 +26,8 @@ use std::{
 
 /// How long `exit` waits for the resume.
 const RESUME_TIMEOUT: Duration = Duration::from_secs(120);
+/// The same in a process that shares its GPUs, where many turns can come first.
+const TURN_TIMEOUT: Duration = Duration::from_secs(3600);
 /// How long the other exit handlers get without a resume. The driver holds the calls that the CUDA
 /// runtime makes through its private interface.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -144,7 +146,8 @@ extern "C" fn at_exit(_: *mut c_void, status: c_int) {
         }
         callbacks::forget_all();
         events::announce_end(true);
-        if !state::wait_until_open(RESUME_TIMEOUT) {
+        let shares = settings::get().sharing().is_some();
+        if !state::wait_until_open(if shares { TURN_TIMEOUT } else { RESUME_TIMEOUT }) {
             // SAFETY: it flushes the C streams, as `exit` is about to.
             unsafe { libc::fflush(null_mut()) };
             let _ = spawn("gpuckpt-exit", move || {
