@@ -181,3 +181,22 @@ def test_a_sharing_program_ends_at_once_if_nobody_can_make_room(moved_off, fill_
     taker.process.kill()
     fill_gpu()
     assert end(program, None) == (7, [DEINITIALIZED] * 2)
+
+
+@pytest.mark.sim
+def test_a_sharing_program_that_was_suspended_by_hand_waits_for_no_daemon(daemon, spawn, fill_gpu):
+    program = spawn(sys.executable, "-c", PYTHON, "atexit", GPUCKPT_SHARE=1)
+    assert program.stdout.readline() == "ready\n"
+    gpuckpt("suspend", program.pid)
+    daemon.kill()
+    fill_gpu()
+    assert end(program, signal.SIGTERM) == (7, [DEINITIALIZED] * 2)
+
+
+@pytest.mark.sim
+def test_an_interrupt_brings_a_sharing_program_back_without_a_complaint(capfd, moved_off):
+    deaf = PYTHON.replace("SIGTERM, lambda *_: sys.exit(7)", "SIGINT, lambda *_: None")
+    program, _ = moved_off(sys.executable, "-c", deaf, "atexit")
+    program.send_signal(signal.SIGINT)
+    eventually(lambda: status(program)["state"] == "running")
+    assert not capfd.readouterr().err

@@ -2,7 +2,9 @@
 
 use crate::{
     agent::{commands, daemon, report, spare_descriptors::Lease, waiting::WAITS_FOR_ROOM},
-    gate, runtime, settings,
+    gate,
+    runtime::{self, Runtime},
+    settings,
 };
 use gpuckpt_protocol::{
     Request, State,
@@ -15,7 +17,7 @@ pub fn make_way(is_certain: bool) {
     // A gate that was closed only for tidying has opened by itself.
     if let Some(runtime) = runtime::get()
         && runtime.lifecycle.status().state != State::Running
-        && !(if is_certain && shares { resume_in_turn() } else { resume() })
+        && !(if shares { resume_in_turn(runtime) } else { resume() })
         && is_certain
         && report::current(runtime).state == State::Suspended
     {
@@ -31,13 +33,17 @@ fn resume() -> bool {
 }
 
 /// Has the daemon make room. Without a daemon, it waits for a restart only if there is no room.
-fn resume_in_turn() -> bool {
+fn resume_in_turn(runtime: &Runtime) -> bool {
     let (_descriptors, _waiting) = (Lease::new(), WAITS_FOR_ROOM.add());
     match daemon::ask(&Call::WakeToEnd) {
         Some(Notice::Granted(())) => true,
         Some(_) => resume(),
         None => {
-            resume() || matches!(daemon::insist(&Call::WakeToEnd), Ok(Some(Notice::Granted(()))))
+            let insist = || daemon::insist(&Call::WakeToEnd);
+            // No daemon resumes a process that was suspended by hand.
+            resume()
+                || (report::current(runtime).wakes
+                    && matches!(insist(), Ok(Some(Notice::Granted(())))))
         }
     }
 }
