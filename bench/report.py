@@ -10,7 +10,9 @@ from bench.cycles import Json
 from tools.devkit.product import ROOT
 
 ENGINES, RESULTS = ROOT / "bench/engines.json", ROOT / "bench/results.json"
-VLLM, SERVING = ROOT / "bench/vllm.json", ROOT / "bench/serving.json"
+VLLM = ROOT / "bench/vllm.json"
+# Each is one run, on one host.
+SERVING = [ROOT / f"bench/{name}.json" for name in ("switching", "training", "containers")]
 PAGE = ROOT / "docs/reference/benchmarks.md"
 END = "<!-- End -->\n"
 PEER, OURS = "#9aa0a6", "#1a73e8"
@@ -22,13 +24,21 @@ def serving(results: Json) -> str:
     return "\n".join(filter(None, (part(results) for part in parts)))
 
 
+def with_machine(results: Json) -> str:
+    return f"{tables.machine(results)}\n{serving(results)}"
+
+
+def with_cycles(results: Json) -> str:
+    return f"{engine_tables.markdown(results)}\n{serving(results)}"
+
+
 def page() -> str:
     """The page, with each file's figures between its markers."""
     text = PAGE.read_text()
     for file, markdown in (
-        (VLLM, lambda results: f"{engine_tables.markdown(results)}\n{serving(results)}"),
+        (VLLM, with_cycles),
         (ENGINES, engine_tables.markdown),
-        (SERVING, lambda results: f"{tables.machine(results)}\n{serving(results)}"),
+        *((file, with_machine) for file in SERVING),
         (RESULTS, tables.markdown),
     ):
         start = f"<!-- Made by bench/report.py from {file.name} -->\n"

@@ -17,12 +17,12 @@ from tools.devkit.cuda import Cuda, GiB
 from tools.devkit.remote import Remote
 from tools.devkit.services import Daemon, Router
 
-JOBS, STEPS = 3, 500
+JOBS, STEPS = 3, 300
 REQUESTS, STREAMS = 2000, 1000
 
 
-def start_job(size: int, seed: int, shares: bool) -> subprocess.Popen[str]:
-    words = [sys.executable, "-m", "bench.training_job", *map(str, (size, STEPS, seed))]
+def start_job(size: int, seed: int, shares: bool, steps: int = STEPS) -> subprocess.Popen[str]:
+    words = [sys.executable, "-m", "bench.training_job", *map(str, (size, steps, seed))]
     launcher = [str(product.COMMAND), "run", "--"] if shares else []
     variables = product.environment(False, GPUCKPT_SHARE=1, CUBLAS_WORKSPACE_CONFIG=":4096:8")
     return subprocess.Popen([*launcher, *words], env=variables, stdout=subprocess.PIPE, text=True)
@@ -50,6 +50,8 @@ def training() -> Json:
     """Jobs that each want 60% of the free memory: one after another, and then all at once."""
     with Remote(preload=False) as filler:
         size = filler(fill_what_the_host_cannot_hold) * 3 // 5
+        # The first of these brings PyTorch into the page cache.
+        *_, (start, _) = [timed(lambda: result_of(start_job(GiB, 0, False, 1))) for _ in range(2)]
         in_turn, right = timed(lambda: [result_of(start_job(size, n, False)) for n in range(JOBS)])
         with Daemon() as daemon:
             jobs = [start_job(size, seed, True) for seed in range(JOBS)]
@@ -57,7 +59,8 @@ def training() -> Json:
             moves = daemon.log().splitlines()
     if results != right or len(set(right)) < JOBS:
         raise RuntimeError(f"the results are {results}, and were {right}")
-    return {"bytes": size, "in_turn_seconds": in_turn, "at_once_seconds": at_once, "log": moves}
+    seconds = {"start_seconds": start, "in_turn_seconds": in_turn, "at_once_seconds": at_once}
+    return {"bytes": size, **seconds, "log": moves}
 
 
 def round_trip(connection: http.client.HTTPConnection, model: str) -> float:

@@ -11,9 +11,10 @@ LABELS = {"serve": "`gpuckpt serve`", "serve_small": "The same, with all weights
 def switches(results: Json) -> Iterator[list[str]]:
     figures = results.get("switching", {})
     if own := figures.get("serve_peers", {}).get("own"):
-        yield ["A stop, then a start", f"{figures['serve_peers']['restart_seconds']:.0f}", "-"]
+        restart = figures["serve_peers"]["restart_seconds"]
+        yield ["A stop, then a start that compiles", f"{restart:.0f}", "-"]
         seconds = own["suspend"]["seconds"] + own["resume"]["seconds"]
-        yield ["A sleep, then a wake", f"{seconds:.2f}", "-"]
+        yield ["vLLM's sleep, then its wake", f"{seconds:.2f}", "-"]
     for row, label in LABELS.items():
         if "median_seconds" in (it := figures.get(row, {})):
             yield [label, f"{it['median_seconds']:.2f}", f"{it['p99_seconds']:.2f}"]
@@ -24,7 +25,8 @@ def remarks(results: Json) -> Iterator[str]:
         yield (
             f"Three training jobs of {it['bytes'] / 2**30:.0f} GiB take "
             f"{it['at_once_seconds']:.0f} s at once, "
-            f"and {it['in_turn_seconds']:.0f} s one after another."
+            f"and {it['in_turn_seconds']:.0f} s one after another. "
+            f"A job of one step takes {it['start_seconds']:.1f} s."
         )
     if it := results.get("router"):
         yield (
