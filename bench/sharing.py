@@ -35,6 +35,10 @@ def result_of(job: subprocess.Popen[str]) -> str:
     return digest
 
 
+def one_step() -> str:
+    return result_of(start_job(GiB, 0, False, steps=1))
+
+
 def fill_what_the_host_cannot_hold(cu: Cuda) -> int:
     """Returns what stays free. Each job's image takes 60% of that."""
     cu.start()
@@ -50,8 +54,9 @@ def training() -> Json:
     """Jobs that each want 60% of the free memory: one after another, and then all at once."""
     with Remote(preload=False) as filler:
         size = filler(fill_what_the_host_cannot_hold) * 3 // 5
-        # The first of these brings PyTorch into the page cache.
-        *_, (start, _) = [timed(lambda: result_of(start_job(GiB, 0, False, 1))) for _ in range(2)]
+        # This brings PyTorch into the page cache.
+        one_step()
+        start, _ = timed(one_step)
         in_turn, right = timed(lambda: [result_of(start_job(size, n, False)) for n in range(JOBS)])
         with Daemon() as daemon:
             jobs = [start_job(size, seed, True) for seed in range(JOBS)]

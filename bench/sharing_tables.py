@@ -11,8 +11,7 @@ LABELS = {"serve": "`gpuckpt serve`", "serve_small": "The same, with all weights
 def switches(results: Json) -> Iterator[list[str]]:
     figures = results.get("switching", {})
     if own := figures.get("serve_peers", {}).get("own"):
-        restart = figures["serve_peers"]["restart_seconds"]
-        yield ["A stop, then a start that compiles", f"{restart:.0f}", "-"]
+        yield ["A stop, then a start", f"{figures['serve_peers']['restart_seconds']:.0f}", "-"]
         seconds = own["suspend"]["seconds"] + own["resume"]["seconds"]
         yield ["vLLM's sleep, then its wake", f"{seconds:.2f}", "-"]
     for row, label in LABELS.items():

@@ -91,8 +91,7 @@ def peers(folder: Path, result: Json) -> None:
 def small_caches(folder: Path, result: Json) -> None:
     """All weights fit on the GPU, and one server's cache beside them."""
     total = product.gpu_total_mib() << 20
-    free = total - (product.gpu_used_mib() << 20)
-    share = (free - (len(NAMES) - 1) * WEIGHTS_AND_CONTEXT - RESERVE) / total
+    share = (total - (len(NAMES) - 1) * WEIGHTS_AND_CONTEXT - RESERVE) / total
     switches(folder, result, "--gpu-memory-utilization", f"{share:.2f}")
     if result["tiers"].keys() != {"trimmed"}:
         raise RuntimeError(f"not all weights have stayed on the GPU: {result['tiers']}")
