@@ -17,7 +17,7 @@ from tools.devkit.cuda import Cuda, GiB
 from tools.devkit.remote import Remote
 from tools.devkit.services import Daemon, Router
 
-JOBS, STEPS = 3, 300
+JOBS, STEPS = 3, 500
 REQUESTS, STREAMS = 2000, 1000
 
 
