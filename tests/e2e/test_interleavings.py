@@ -46,8 +46,8 @@ def work(cu, size, seed):
 
 
 class Scene:
-    def __init__(self, start, keeper, cards, folder):
-        self.start, self.keeper, self.cards, self.folder = start, keeper, cards, folder
+    def __init__(self, start, keeper, folder):
+        self.start, self.keeper, self.folder = start, keeper, folder
         self.apps = [self.launch(slot) for slot in range(PROCESSES)]
         self.killed, self.counts = set(), collections.Counter()
         self.is_over = threading.Event()
@@ -58,10 +58,8 @@ class Scene:
         return app
 
     def kill(self, process):
-        """The simulated card would count its memory again once another process had its pid."""
         process.kill()
         process.wait()
-        (self.cards / str(process.pid)).unlink(missing_ok=True)
 
     def command(self, dice):
         pids = [app.pid for app in dice.sample(self.apps, dice.choice([1, 1, 2, 3]))]
@@ -136,8 +134,8 @@ class Scene:
             self.is_over.set()
 
 
-def test_no_interleaving_loses_a_process_or_a_byte(start, keeper, cards, fill_gpu, tmp_path):
-    scene = Scene(start, keeper, cards, tmp_path / "images")
+def test_no_interleaving_loses_a_process_or_a_byte(start, keeper, fill_gpu, tmp_path):
+    scene = Scene(start, keeper, tmp_path / "images")
     empty_card = fill_gpu(leave=CARD)
     with ThreadPoolExecutor(PROCESSES + COMMANDERS + 1) as pool:
         users = [pool.submit(scene.repeat, f"user {n}", scene.use, n) for n in range(PROCESSES)]

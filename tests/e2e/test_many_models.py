@@ -111,6 +111,8 @@ def test_kills_at_random_lose_no_other_process_and_no_byte(start_daemon, cards, 
     def check_that_only_the_killed_have_ended():
         lines = router.log().rpartition("listening on http")[2].splitlines()
         assert not Counter(it.split('"')[1] for it in lines if has_ended(it)) - kills, router.log()
+        # Such a server lives on, and the router's next restart would hide that it is lost.
+        assert not [it for it in lines if "driver_restore failed" in it]
 
     def restart_the_router():
         check_that_only_the_killed_have_ended()

@@ -311,7 +311,7 @@ def test_a_job_is_resumed_after_a_snapshot_that_is_killed(line, tmp_path):
     assert run.process.wait(60) == 0 and losses.read_text() == undisturbed_losses(tmp_path)
 
 
-def test_the_router_starts_again_from_its_servers_snapshots(servers, fill_gpu, cards, tmp_path):
+def test_the_router_starts_again_from_its_servers_snapshots(servers, fill_gpu, tmp_path):
     fill_gpu(leave=500 * MiB)
     models = {name: {"command": stand_in.command(8, 192)} for name in ("a", "b/c")}
     models["a"]["env"] = {"STAND_IN_REUSE": "port"}
@@ -326,9 +326,6 @@ def test_the_router_starts_again_from_its_servers_snapshots(servers, fill_gpu, c
             with stand_in.connected(int(answers[0]["headers"]["host"].rpartition(":")[2])):
                 router.kill()
         await_end(tree)
-        # The simulator would count a killed server's memory for the copy that gets its pid.
-        for pid in tree:
-            (cards / str(pid)).unlink(missing_ok=True)
     assert starts[0] == starts[1] and log.count("restored snapshot") == 2, log
 
 

@@ -72,7 +72,7 @@ def test_what_cannot_be_staged_is_refused_with_its_cause(start_keeper, start, tm
 
 
 @pytest.fixture
-def snapshot(keeper, servers, cards, tmp_path):
+def snapshot(keeper, servers, tmp_path):
     """A staged snapshot, and the answer that its server owes."""
     server = servers.start(200, GPUCKPT_KEEPER=1)
     gpuckpt("suspend", "--tree", server.pid)
@@ -81,9 +81,6 @@ def snapshot(keeper, servers, cards, tmp_path):
     expected, tree = server.ask(), descendants(server.pid)
     server.kill()
     await_end(tree)
-    for pid in tree:
-        # A copy with the same pid would seem to hold that much of the simulated card.
-        (cards / str(pid)).unlink(missing_ok=True)
     folder = shutil.move(tmp_path / "first", tmp_path / "moved")
     gpuckpt("keeper", "stage", folder)
     return folder, expected

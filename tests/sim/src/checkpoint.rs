@@ -130,7 +130,7 @@ fn restore() -> CuResult {
     let imports = all.iter().any(|physical| physical.imported);
     // As measured on the real driver.
     let has_host_handles = all.iter().any(|physical| physical.prop.location.device().is_none());
-    let fits = (0..DEVICES).map(Device).all(|d| world.taken(d) <= CAPACITY);
+    let fits = (0..DEVICES).map(Device).all(|d| world.used(d) == 0 || world.taken(d) <= CAPACITY);
     ensure(is_intact && !has_host_handles, Code::UNKNOWN)?;
     ensure(!imports, Code::INVALID_VALUE).and(ensure(fits, Code::OUT_OF_MEMORY))
 }

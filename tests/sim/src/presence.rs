@@ -1,7 +1,8 @@
 //! Tells which processes' files in the cards' folder still count, also from another pid namespace.
 //!
 //! A file has its process's pid as its name. Outside the namespace of the first process that wrote there, a dash
-//! and its namespace follow. A process that is on a GPU also locks `NAME.alive`, since `/proc` may not show it.
+//! and its namespace follow. A process that is on a GPU also locks `NAME.alive`, since `/proc` may not show it,
+//! or may show a later process or thread with its pid.
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use parking_lot::Mutex;
@@ -49,13 +50,17 @@ pub fn claim(folder: &Path, is_away: bool) -> PathBuf {
 /// `suffix` is the caller's. The name 0 stands for a program that a test makes up.
 pub fn is_another_living(file: &Path, suffix: &str) -> bool {
     let name = file.file_name().unwrap_or_default().to_string_lossy();
+    let is_locked =
+        || File::open(file.with_extension(ALIVE)).map(|it| it.try_lock_shared().is_err());
     match name.strip_suffix(suffix).map(str::parse::<u32>) {
         _ if name == "0" => true,
-        // A dead process has no executable.
+        // A dead process has no executable. A file that a test writes for a living one has no lock file.
         Some(Ok(pid)) => {
-            pid != std::process::id() && fs::read_link(format!("/proc/{pid}/exe")).is_ok()
+            pid != std::process::id()
+                && fs::read_link(format!("/proc/{pid}/exe")).is_ok()
+                && is_locked().unwrap_or(true)
         }
         _ if name.contains('.') => false,
-        _ => File::open(file.with_extension(ALIVE)).is_ok_and(|it| it.try_lock_shared().is_err()),
+        _ => is_locked().unwrap_or(false),
     }
 }
