@@ -174,7 +174,7 @@ def of_every_kind(cu):
 
 def leave_free(fill_gpu, program, size, on_gpu=False):
     """The simulated card's filler does not count what the programs hold."""
-    fill_gpu(leave=size + (0 if on_gpu else 4 * GiB - program(Cuda.free_bytes)))
+    return fill_gpu(leave=size + (0 if on_gpu else 4 * GiB - program(Cuda.free_bytes)))
 
 
 def intact(app, buffers):

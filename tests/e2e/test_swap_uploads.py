@@ -27,7 +27,7 @@ class Scene:
         self.away, self.here, away.buffers = away, here, away(mapped_blocks)
         gpuckpt("suspend", away.pid, "--keep-context")
         here.buffers = here(Cuda.filled, *[BLOCK] * 8)
-        leave_free(fill_gpu, here, 100 * MiB)
+        self.make_room = leave_free(fill_gpu, here, 100 * MiB)
         here(sim, "Pause", "cuMemUnmap", 3)
         self.command = begin("swap", here.pid, away.pid, "--keep-context")
         eventually(lambda: away(sim, "Calls", IMPORT) == 2)
@@ -94,6 +94,8 @@ def test_an_upload_does_not_vouch_for_a_block_that_was_half_released(scene):
     scene.command.send_signal(signal.SIGSTOP)
     scene.here(sim, "Pause", "cuMemUnmap", 0)
     eventually(lambda: scene.here(sim, "UsedBytes") < 2 * BLOCK)
+    # The keeper may still hold the abandoned uploads, so going forward needs their room twice.
+    scene.make_room()
     scene.away(sim, "Fail", "cuMemRelease", 1, UNKNOWN)
     scene.command.kill()
     # Its way back has failed, so it goes forward.
