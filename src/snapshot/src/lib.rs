@@ -30,7 +30,6 @@ mod outer_files;
 mod parent;
 mod pids;
 mod ports;
-mod read_ahead;
 mod restore;
 mod seal;
 mod shared_files;

@@ -9,7 +9,7 @@ use crate::{
     memory_fill::FILL_FAILED,
     monitors, outer_files,
     parent::{Orders, Parent},
-    pids, ports, read_ahead,
+    pids, ports,
 };
 use gpuckpt_control::{Client, knock};
 use gpuckpt_host::{OpenFolder, Target};
@@ -128,7 +128,7 @@ pub fn restore(plan: &Plan, job: &Restore, arrival: Option<Arrival>) -> Result<R
     let (started, _uploads) = thread::scope(|scope| {
         let ahead = scope.spawn(|| {
             let (uploads, others) = head_start::begin(&images, device_map);
-            read_ahead::until(&others, &has_started);
+            gpuckpt_image::read_ahead(&others, &has_started);
             uploads
         });
         let started = verify_some(folder, manifest, Folder::is_for_criu_alone)
