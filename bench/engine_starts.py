@@ -78,8 +78,16 @@ class Snapshot:
         for _ in range(SAMPLES):
             size = set_cache(self.folder, warm)
             samples.append(first_token(self.probe, start))
-        criu = median(report["criu_seconds"] for report in reports)
-        return {"seconds": median(samples), "samples": samples, "criu_seconds": criu, "bytes": size}
+        typical = reports[samples.index(median(samples))]
+        resume = max(typical["processes"], key=lambda it: it["tracked_bytes"])["last_resume"]
+        return {
+            "seconds": median(samples),
+            "samples": samples,
+            "criu_seconds": typical["criu_seconds"],
+            "resume_seconds": resume["seconds"],
+            "phases": {phase["name"]: phase["seconds"] for phase in resume["phases"]},
+            "bytes": size,
+        }
 
 
 def by_stock_tools(server: Server, folder: Path) -> Json:

@@ -90,8 +90,8 @@ def training_snapshots(folder: Path, result: Json) -> None:
     def losses(name: str) -> list[str]:
         return [line.split()[0] for line in (folder / name).read_text().splitlines()]
 
-    log, cache = folder / "log", os.environ.get("SNAPSHOT_CACHE", folder / "cache")
-    flags = ["--name=job", f"--repo={folder}/repo", f"--cache={cache}"]
+    log, cache = folder / "log", folder / "cache"
+    flags = ["--name=job", f"--repo={folder}/repo"]
     old = functools.partial(
         last_release.gpuckpt, "snapshot", "--leave-running", f"--to={folder}/old"
     )
@@ -100,12 +100,15 @@ def training_snapshots(folder: Path, result: Json) -> None:
         "a", old, GPUCKPT_LIB=last_release.library()
     )
     shutil.rmtree(folder / "old")
-    new = functools.partial(product.gpuckpt, "snapshot", "--leave-running", *flags)
+    new = functools.partial(
+        product.gpuckpt, "snapshot", "--leave-running", *flags, f"--cache={cache}"
+    )
     result["stall_seconds"] = longest_pause("b", new)
     shutil.rmtree(folder / "repo")
     with running(train("undisturbed"), log, GPUCKPT_DISABLE=1) as process:
         process.wait()
-    line = [*flags, "--cache-limit=48G", "--snapshot-every=1h", *train("preempted")]
+    flags += [f"--cache={os.environ.get('SNAPSHOT_CACHE', cache)}", "--cache-limit=48G"]
+    line = [*flags, "--snapshot-every=1h", *train("preempted")]
     with running(line, log) as process:
         await_lines(process, folder / "preempted", TRAINING_STEPS // 2)
         process.terminate()
