@@ -11,10 +11,9 @@ from tools.devkit.product import ROOT
 
 ENGINES, RESULTS = ROOT / "bench/engines.json", ROOT / "bench/results.json"
 VLLM = ROOT / "bench/vllm.json"
+SNAPSHOTS = ("vllm_starts", "vllm_stock_start", "sglang_starts", "snapshots", "containers")
 # Each is one run, on one host.
-SERVING = [
-    ROOT / f"bench/{name}.json" for name in ("switching", "training", "snapshots", "containers")
-]
+SERVING = [ROOT / f"bench/{name}.json" for name in ("switching", "training", *SNAPSHOTS)]
 PAGE = ROOT / "docs/reference/benchmarks.md"
 END = "<!-- End -->\n"
 PEER, OURS = "#9aa0a6", "#1a73e8"

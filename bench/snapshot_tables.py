@@ -1,10 +1,18 @@
 """The figures of snapshots and restores, as Markdown."""
 
 from collections.abc import Iterator
+from itertools import compress
 
 from bench.cycles import Json
 from bench.tables import table
+from tools.devkit.cuda import GiB
 
+PARTS = {"seconds": "In all", "criu_seconds": "CRIU's part", "resume_seconds": "The resume"}
+WITHOUT_A_RESTORE = {
+    "first_start_seconds": "A first start",
+    "start_seconds": "A start, with warm compile caches",
+    "read_seconds": "Only reading the snapshot",
+}
 WAYS = {
     "stock": "The stock driver with CRIU",
     "last_release": "The last release",
@@ -18,14 +26,14 @@ WAYS = {
 
 def starts(results: Json) -> Iterator[list[str]]:
     for row, it in results.get("starts", {}).items():
-        plain = {
-            "first_start_seconds": "A first start",
-            "start_seconds": "A start, with warm compile caches",
-        }
-        for key, label in (plain | {"read_seconds": "Only reading the snapshot"}).items():
-            yield from [[f"`{row}`", label, f"{it[key]:.2f}"]] if key in it else []
+        for key, label in WITHOUT_A_RESTORE.items():
+            if key in it:
+                yield [f"`{row}`", label, f"{it[key]:.2f}", "-", "-", "-"]
         for key, label in WAYS.items():
-            yield from [[f"`{row}`", label, f"{it[key]['seconds']:.2f}"]] if key in it else []
+            if way := it.get(key):
+                times = (f"{way[part]:.2f}" if part in way else "-" for part in PARTS)
+                size = f"{way['bytes'] / GiB:.1f} GiB" if "bytes" in way else "-"
+                yield [f"`{row}`", label, *times, size]
 
 
 def remarks(results: Json) -> Iterator[str]:
@@ -48,5 +56,9 @@ def remarks(results: Json) -> Iterator[str]:
 
 
 def markdown(results: Json) -> str:
-    first_tokens = table("Seconds to a first token", ["Row", "From", ""], starts(results))
+    header = ["Row", "From", *PARTS.values(), "On disk"]
+    rows = list(starts(results))
+    filled = [any(row[column] != "-" for row in rows) for column in range(len(header))]
+    header, *rows = (list(compress(line, filled)) for line in (header, *rows))
+    first_tokens = table("Seconds to a first token", header, rows)
     return "\n".join(filter(None, [first_tokens, "".join(f"{it}\n" for it in remarks(results))]))
