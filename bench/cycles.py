@@ -49,9 +49,14 @@ def by_gpuckpt(action: str, pid: int) -> Json:
     return sample_of(action, *timed(gpuckpt, action, pid))
 
 
+def phases_of(operation: Json) -> Json:
+    """The seconds of each phase of a status's `last_suspend` or `last_resume`, by name."""
+    return {phase["name"]: phase["seconds"] for phase in operation["phases"]}
+
+
 def sample_of(action: str, seconds: float, status: Json) -> Json:
     last = status[f"last_{action}"]
-    phases = {phase["name"]: phase["seconds"] for phase in last["phases"]}
+    phases = phases_of(last)
     return {**last, "seconds": seconds, "phases": phases, "image_bytes": status["image_bytes"]}
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from bench import last_release
 from bench.cold_start import CRIU, set_cache
-from bench.cycles import Json, by_driver, timed
+from bench.cycles import Json, by_driver, phases_of, timed
 from bench.engines import SHAPE
 from tools.devkit import product
 from tools.devkit.cuda import Cuda, MiB
@@ -85,7 +85,7 @@ class Snapshot:
             "samples": samples,
             "criu_seconds": typical["criu_seconds"],
             "resume_seconds": resume["seconds"],
-            "phases": {phase["name"]: phase["seconds"] for phase in resume["phases"]},
+            "phases": phases_of(resume),
             "bytes": size,
         }
 
